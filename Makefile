@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+# The strict editable install links each source file, so it is redone when the list changes.
+SOURCES := $(shell find api engine jobs migrations sql storage -name '*.py' -o -name '*.sql' | sort)
+STAMP := build/installed-$(firstword $(shell echo $(SOURCES) | cat - pyproject.toml | cksum))
+
+.PHONY: demo test check benchmark postgres clean
+
+demo: $(STAMP)-demo
+	$(BIN)/shoal demo
+
+test: check postgres
+	$(BIN)/pytest
+
+check: $(STAMP)-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p shoal
+	$(BIN)/lint-imports --no-logo
+
+benchmark: $(STAMP)-benchmark postgres
+	$(BIN)/python -m benchmarks $(ONLY)
+
+postgres:
+	@sh tests/ensure-postgres.sh
+
+clean:
+	rm -rf .venv build *.egg-info demo.db
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+$(STAMP)-%: $(BIN)/pip
+	$(BIN)/pip install --quiet -e '.[$*]' --config-settings editable_mode=strict
+	rm -f $(filter-out $(STAMP)-%,$(wildcard build/installed-*))
+	touch $@

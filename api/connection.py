@@ -1,0 +1,129 @@
+"""Shoal from Python: `connect`, then cluster tables and manage the clusterings."""
+
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from shoal.engine.algorithms import Algorithm
+from shoal.engine.errors import InputError
+from shoal.engine.options import values_of
+from shoal.engine.progress import Progress
+from shoal.jobs.definition import Job
+from shoal.jobs.home import Home
+from shoal.storage.address import address_of
+from shoal.storage.catalog import Entry
+
+
+def connect(database: Any, *, store: Any = None, catalog_schema: str | None = None) -> "Connection":
+    """Open a PostgreSQL URL, a SQLite URL, the path of a SQLite file, or a SQLAlchemy Engine.
+
+    `store` is another database to keep results and catalog in, and `catalog_schema` is a
+    PostgreSQL schema for Shoal's own tables instead of `shoal`.
+    """
+    return Connection(Home(address_of(database)).moved(store, catalog_schema))
+
+
+class Connection:
+    """A database. It holds nothing open between calls, so threads may share it."""
+
+    def __init__(self, home: Home) -> None:
+        self._home = home
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    def __repr__(self) -> str:
+        return f"<shoal.Connection {self._home.source.label}>"
+
+    def cluster(
+        self, table: str, algorithm: Algorithm | str, *, overwrite: bool = False, store: Any = None,
+        catalog_schema: str | None = None, progress: Progress | None = None, **options: Any,
+    ) -> "Clustering":  # fmt: skip
+        """Cluster a table or a view, and return once the result is published.
+
+        `algorithm` is an estimator or its name. `options` are those of `shoal run`, with `_` for
+        `-`; the algorithm's parameters may be among them.
+        """
+        if isinstance(algorithm, Algorithm):
+            parameters = values_of(algorithm)
+            if (threads := parameters.pop("n_jobs", None)) not in (None, -1):
+                parameters["threads"] = threads
+            algorithm, options = algorithm.name, parameters | options
+        elif not isinstance(algorithm, str):
+            raise InputError("the algorithm must be a name, or an estimator such as shoal.DBSCAN()")
+        job, home = Job.of(table, algorithm, options), self._home.moved(store, catalog_schema)
+        from shoal.jobs.run import run
+
+        return Clustering.of(home, run(home, job, progress, overwrite=overwrite))
+
+    def clustering(self, name: str) -> "Clustering":
+        """A clustering that was made earlier."""
+        return Clustering.of(self._home, self._home.entry(name))
+
+    def clusterings(self) -> list["Clustering"]:
+        """Every clustering, by name."""
+        return [Clustering.of(self._home, entry) for entry in self._home.entries()]
+
+    def uninstall(self) -> list[str]:
+        """Drop every clustering and the catalog. Returns the clusterings' names."""
+        return [entry.name.name for entry in self._home.uninstall()]
+
+
+@dataclass
+class Clustering:
+    """A named definition, and the facts of its result as of the last run or look."""
+
+    name: str
+    schema: str | None
+    algorithm: str
+    table: str
+    options: dict[str, Any] = field(repr=False)
+    rows: int
+    clusters: int
+    noise: int
+    skipped: int
+    exact: bool
+    seconds: float
+    mode: str = field(repr=False)
+    published: str = field(repr=False)
+    warnings: list[str] = field(repr=False)
+    sql: list[str] = field(repr=False)  # the views of labels and of clusters, ready for a query
+    _home: Home = field(repr=False, compare=False)
+    _stored_name: str = field(repr=False)
+    written: int | None = field(default=None, repr=False)  # rows that --write-column changed
+
+    @classmethod
+    def of(cls, home: Home, entry: Entry) -> Self:
+        defined = {key: entry.definition[key] for key in ("algorithm", "table", "options")}
+        place: dict[str, Any] = {"_home": home, "_stored_name": entry.name.sql}
+        return cls(**entry.name._asdict(), **defined, **entry.facts, **place)
+
+    def facts(self) -> dict[str, Any]:
+        """The attributes, as `--json` prints them."""
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    def refresh(
+        self, *, full: bool = False, refit: bool = False, memory: int | str | None = None,
+        threads: int | None = None, scratch_dir: Any = None, progress: Progress | None = None,
+    ) -> Self:  # fmt: skip
+        """Run the stored definition again on the source as it is now. Clusters keep their ids.
+
+        Stored means and scales are used again unless `refit` is set. Every refresh reads the whole
+        source, with or without `full`.
+        """
+        from shoal.jobs.run import refresh
+
+        resources = {"memory": memory, "threads": threads, "scratch_dir": scratch_dir}
+        entry = refresh(self._home, self._stored_name, resources, progress, refit=refit)
+        vars(self).update(vars(self.of(self._home, entry)))
+        return self
+
+    def largest(self, limit: int | None = 10) -> list[dict[str, Any]]:
+        """Rows of `<name>_clusters`, by falling size; all of them if `limit` is None."""
+        return self._home.largest_clusters(self._stored_name, limit)
+
+    def drop(self) -> None:
+        """Remove the definition and the result. A column that was written to the source stays."""
+        self._home.drop(self._stored_name)

@@ -1,0 +1,155 @@
+"""What the command line prints. Results go to stdout; progress and warnings go to stderr."""
+
+import json
+import logging
+import re
+import shlex
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from shoal.engine.progress import Progress
+
+if TYPE_CHECKING:
+    from shoal.connection import Clustering
+
+_PASSWORD = re.compile(r"(://[^/:@\s]*:)\S*(?=@)|(password\s*=\s*)[^&\s]+", re.IGNORECASE)
+_SHOWN_COLUMNS = 12
+
+
+def plain(text: str) -> str:
+    """Text that cannot move the cursor, start a line or otherwise steer a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def say(line: str = "") -> None:
+    click.echo(plain(line))
+
+
+def complain(line: str) -> None:
+    """Arguments in the wrong order can put a URL into any message, so passwords go here too."""
+    print(plain(_PASSWORD.sub(r"\1\2***", line)), file=sys.stderr, flush=True)
+
+
+def print_json(value: dict[str, Any]) -> None:
+    click.echo(json.dumps(value, default=str))
+
+
+def print_table(rows: Sequence[dict[str, Any]]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False)
+    for name, value in rows[0].items():
+        table.add_column(
+            Text(plain(name)), justify="right" if type(value) in (int, float) else "left"
+        )
+    for row in rows:
+        table.add_row(*(Text(plain(_cell(name, value))) for name, value in row.items()))
+    Console(width=10_000).print(table)  # as wide as it needs: a number is never cut short
+
+
+def _cell(name: str, value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.7g}"
+    is_count = name in ("size", "core_rows", "locations", "rows", "clusters", "noise", "people")
+    text = (
+        f"{value:,}" if is_count and type(value) is int else "NULL" if value is None else str(value)
+    )
+    return text if len(text) <= 64 else text[:61] + "..."
+
+
+def print_summary(clustering: "Clustering") -> None:
+    c = clustering
+    share = f" ({c.noise / c.rows:.1%})" if c.rows else ""
+    say(
+        f"{c.name}: {_count(c.clusters, 'cluster')} in {_count(c.rows, 'row')}; "
+        f"{c.noise:,} noise{share}, {c.skipped:,} skipped; "
+        f"{'exact' if c.exact else 'approximate'}, {c.seconds:.1f} s"
+    )
+    if c.written is not None:
+        say(f"Changed {c.options['write_column']} in {_count(c.written, 'row')} of {c.table}.")
+    say(f"  SELECT * FROM {c.sql[1]} ORDER BY size DESC LIMIT 10;")
+    say(f"  SELECT * FROM {c.sql[0]} LIMIT 10;")
+
+
+def print_details(clustering: "Clustering", largest: list[dict[str, Any]]) -> None:
+    flags = [
+        f"--{name.replace('_', '-')} "
+        + shlex.quote(",".join(value) if isinstance(value, list | tuple) else str(value))
+        for name, value in clustering.options.items()
+    ]
+    print_summary(clustering)
+    say(f"Published {clustering.published} by:")
+    say(f"  shoal run {clustering.algorithm} DB {shlex.quote(clustering.table)} {' '.join(flags)}")
+    if largest:
+        say()
+        names = list(largest[0])
+        if len(names) > _SHOWN_COLUMNS:
+            names = [name for name in names if not name.endswith(("_min", "_max"))]
+        print_table([{name: row[name] for name in names[:_SHOWN_COLUMNS]} for row in largest])
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        complain(f"shoal: {record.getMessage()}")
+
+
+class _Lines(Progress):
+    """One line as each stage begins, for a log. A run that is over in a moment stays quiet."""
+
+    def __init__(self) -> None:
+        self._start = time.monotonic()
+
+    def stage(self, name: str, total: int | None = None) -> None:
+        if (elapsed := time.monotonic() - self._start) > 2:
+            complain(f"shoal: [{elapsed:.0f} s] {name}" + (f": {total:,} rows" if total else ""))
+
+
+class _Bars(Progress):
+    def __init__(self) -> None:
+        from rich import console, progress
+
+        self.display = progress.Progress(
+            progress.TextColumn("{task.description:<18}"),
+            progress.BarColumn(),
+            progress.TextColumn("{task.fields[rows]}"),
+            progress.TimeElapsedColumn(),
+            console=console.Console(stderr=True),
+            transient=True,
+            redirect_stdout=False,
+        )
+        self._task = self.display.add_task("Starting", total=None, rows="")
+        self._rows = 0
+
+    def stage(self, name: str, total: int | None = None) -> None:
+        self.display.update(self._task, total=1, completed=1)
+        self._task, self._rows = self.display.add_task(name, total=total, rows=""), 0
+
+    def advance(self, rows: int) -> None:
+        self._rows += rows
+        self.display.update(self._task, completed=self._rows, rows=f"{self._rows:,} rows")
+
+
+@contextmanager
+def progress() -> Iterator[Progress]:
+    """Bars on a terminal, and plain lines anywhere else."""
+    if sys.stderr.isatty():
+        bars = _Bars()
+        with bars.display:
+            yield bars
+    else:
+        yield _Lines()
+
+
+def show_warnings() -> None:
+    logging.getLogger("shoal").handlers = [_Warnings()]

@@ -1,0 +1,1 @@
+"""Algorithms, metrics and kernels. Arrays in, arrays out; no database code."""

@@ -1,0 +1,136 @@
+"""How algorithms reach rows. Storage implements `Pages`; `shuffle.Scan` is the other path."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, Self
+
+import numpy as np
+
+from shoal.engine.arrays import Floats, Ints, Mask
+from shoal.engine.jit import kernel
+from shoal.engine.metrics import Ball
+
+
+class Rows(NamedTuple):
+    """Prepared rows, column by column."""
+
+    points: Floats  # one row each; with groups, the first axis is the group's
+    numbers: Ints  # positions in the source
+    weights: Floats | None
+
+    def chosen(self, mask: Mask) -> "Rows":
+        """A copy of some of the rows."""
+        weights = None if self.weights is None else self.weights[mask]
+        return Rows(self.points.compress(mask, axis=0), self.numbers[mask], weights)
+
+
+def joined(blocks: Sequence[Rows]) -> Rows:
+    """Several blocks of rows as one that is contiguous and writable, as kernels want it."""
+    weights = [block.weights for block in blocks if block.weights is not None]
+    return Rows(
+        np.concatenate([block.points for block in blocks]),
+        np.concatenate([block.numbers for block in blocks]),
+        np.concatenate(weights) if weights else None,
+    )
+
+
+class Box(NamedTuple):
+    low: Floats
+    high: Floats
+
+
+class Directory(NamedTuple):
+    """Where each page's rows lie."""
+
+    starts: Ints  # page i holds positions starts[i] to starts[i + 1] of the paged order
+    axes: Ints  # the axes that the boxes cover
+    lows: Floats
+    highs: Floats
+
+
+class Pages(Protocol):
+    """The second access path: pages of nearby rows, found by region."""
+
+    @property
+    def directory(self) -> Directory: ...
+
+    @property
+    def tiles(self) -> Sequence[range]:
+        """Runs of nearby pages, each small enough for one task."""
+
+    def read(self, pages: Sequence[int]) -> Rows:
+        """The rows of these pages, one after another."""
+
+    def near(self, box: Box) -> Ints:
+        """The pages whose boxes meet a box on the directory's axes, ascending."""
+
+
+@dataclass
+class OnePage:
+    """Rows that fit in memory together."""
+
+    rows: Rows
+
+    @property
+    def directory(self) -> Directory:
+        everywhere = np.empty((1, 0))
+        starts = np.array([0, len(self.rows.points)])
+        return Directory(starts, np.empty(0, np.int64), everywhere, everywhere)
+
+    @property
+    def tiles(self) -> Sequence[range]:
+        return [range(1)] if len(self.rows.points) else []
+
+    def read(self, pages: Sequence[int]) -> Rows:
+        return self.rows
+
+    def near(self, box: Box) -> Ints:
+        return np.zeros(1, np.int64)
+
+
+class Neighbours(Protocol):
+    """Rows in memory, sorted so that a ball's rows can be found without listing them.
+
+    Each question is asked of every row here about the rows of `other`: this same object, or one
+    made from it by `select` or `alike`. Arrays follow their own side's sorted order.
+    """
+
+    ball: Ball
+    order: Ints  # for each sorted row, its position in what this was made from
+
+    def select(self, mask: Mask) -> Self:
+        """The chosen rows alone."""
+
+    def alike(self, points: Floats) -> Self:
+        """Other rows, which lie within a ball's radius of these rows' box."""
+
+    def cliques(self) -> Ints:
+        """A rising number from 0 for each row. Rows with one number are mutual neighbours."""
+
+    def count(self, other: Self, weights: Ints, lack: Ints) -> None:
+        """Subtract neighbours' weights from `lack`, until it is 0 or less. No weights mean ones."""
+
+    def link(self, other: Self, units: Ints, other_units: Ints, parent: Ints) -> None:
+        """Unite the units of each pair of neighbours. A clique's rows count as united already."""
+
+    def nearest(self, other: Self) -> Ints:
+        """Each row's nearest neighbour, ties to the smallest coordinates; -1 if it has none."""
+
+
+def bounds(points: Floats) -> Box:
+    """The smallest box around the points, ignoring NaN."""
+    # Several rows at a time fill the vector registers when there are few axes.
+    axes = points.shape[1]
+    width = axes * max(1, 32 // axes)
+    low, high = np.full(width, np.inf), np.full(width, -np.inf)
+    _bounds(points.ravel(), low, high)
+    return Box(low.reshape(-1, axes).min(axis=0), high.reshape(-1, axes).max(axis=0))
+
+
+@kernel
+def _bounds(values: Floats, low: Floats, high: Floats) -> None:
+    for start in range(0, len(values), len(low)):
+        stretch = values[start : start + len(low)]
+        for i in range(len(stretch)):
+            low[i] = stretch[i] if stretch[i] < low[i] else low[i]
+            high[i] = stretch[i] if stretch[i] > high[i] else high[i]

@@ -1,0 +1,175 @@
+"""Neighbours in any number of dimensions, from a k-d tree with a tight box on each node.
+
+A leaf is one vector of rows, stored axis by axis, so that a leaf is measured against a row or a
+box in a few instructions per axis. Where boxes prune nothing, a search is simply a blocked,
+vectorised scan of all pairs.
+"""
+
+from typing import Self
+
+import numpy as np
+
+from shoal.engine import tree_joins
+from shoal.engine.arrays import Floats, Ints, Mask
+from shoal.engine.jit import inline, kernel
+from shoal.engine.lanes import WIDE
+from shoal.engine.metrics import Ball
+from shoal.engine.tree_joins import Tree
+from shoal.engine.workspace import Workspace
+
+_CACHED_LEVELS = 9  # a subtree this deep is finished while its rows are in cache
+_SAMPLED_ROWS = 24
+_LEAF_GRAIN = 16
+_BULK_COUNT = 2 * WIDE  # from this many missing neighbours on, it pays to count whole nodes
+
+
+class BoxTree:
+    """Implements `access.Neighbours`."""
+
+    def __init__(self, workspace: Workspace, ball: Ball, points: Floats) -> None:
+        size, axes = points.shape
+        leaves = -(-size // WIDE)
+        depth = max(leaves - 1, 0).bit_length()
+        self.ball, self.order = ball, np.arange(size)
+        self._workspace = workspace
+        self._tree = tree = Tree(
+            np.empty((leaves, axes, WIDE)),
+            np.full((2 << depth, axes), np.inf),
+            np.full((2 << depth, axes), -np.inf),
+            np.zeros(1 << depth, np.int64),
+            size,
+            depth,
+        )
+        values = np.empty(size)
+        top = max(depth - _CACHED_LEVELS, 0)
+        for level in range(top + 1):
+            levels = 1 if level < top else depth - top
+            workspace.split(_split, 1 << level, 1, level, levels, tree, points, self.order, values)
+        workspace.split(_fill_leaves, leaves, 1 << 10, tree, points, self.order)
+        _enclose(tree)
+
+    def select(self, mask: Mask) -> Self:
+        rows = np.flatnonzero(mask)
+        chosen = self.alike(np.ascontiguousarray(self._tree.blocks[rows // WIDE, :, rows % WIDE]))
+        chosen.order = rows[chosen.order]
+        return chosen
+
+    def alike(self, points: Floats) -> Self:
+        return type(self)(self._workspace, self.ball, points)
+
+    def cliques(self) -> Ints:
+        return np.arange(len(self.order))
+
+    def count(self, other: Self, weights: Ints, lack: Ints) -> None:
+        most = int(lack.max(initial=0))
+        typical = weights.mean() if len(weights) else 1
+        masses = np.zeros(len(other._tree.lows) if most > _BULK_COUNT * typical else 0, np.int64)
+        if len(masses):
+            _weigh(other._tree, weights, most, masses)
+        self._join(tree_joins.count, other, weights, masses, lack)
+
+    def link(self, other: Self, units: Ints, other_units: Ints, parent: Ints) -> None:
+        united = np.full(len(other._tree.lows), -1)
+        self._join(tree_joins.link, other, other is self, units, other_units, parent, united)
+
+    def nearest(self, other: Self) -> Ints:
+        found = np.full(len(self.order), -1)
+        self._join(tree_joins.nearest, other, found)
+        return found
+
+    def _join(self, join: tree_joins.Join, other: Self, *arrays: object) -> None:
+        def run(first: int, last: int) -> None:
+            walk = tree_joins.start_walk(self._workspace.stop)
+            join(first, last, self.ball, self._tree, other._tree, walk, *arrays)
+
+        self._workspace.split(run, len(self._tree.blocks), _LEAF_GRAIN)
+
+
+@kernel
+def _split(
+    first: int, last: int, level: int, levels: int, tree: Tree, points: Floats, order: Ints,
+    values: Floats,
+) -> None:  # fmt: skip
+    """Split `levels` levels from each of the nodes `first` to `last` of a level."""
+    for top in range(first, last):
+        for below in range(levels):
+            span = WIDE << (tree.depth - level - below)
+            for place in range(top << below, (top + 1) << below):
+                start, end = place * span, min((place + 1) * span, tree.size)
+                if start + span // 2 < end:
+                    axis = _widest_axis(points, order[start:end])
+                    tree.axes[(1 << (level + below)) + place] = axis
+                    for i in range(start, end):
+                        values[i] = points[order[i], axis]
+                    _partition(values[start:end], order[start:end], span // 2)
+
+
+@inline
+def _widest_axis(points: Floats, rows: Ints) -> int:
+    step = max(1, len(rows) // _SAMPLED_ROWS)
+    widest, widest_span = 0, -1.0
+    for axis in range(points.shape[1]):
+        low = high = points[rows[-1], axis]
+        for i in range(0, len(rows), step):
+            low, high = min(low, points[rows[i], axis]), max(high, points[rows[i], axis])
+        if high - low > widest_span:
+            widest, widest_span = axis, high - low
+    return widest
+
+
+@inline
+def _partition(values: Floats, rows: Ints, count: int) -> None:
+    """Move the `count` smallest values to the front, and their rows with them (quickselect)."""
+    start, end, random = 0, len(values), 1
+    while start < count < end:
+        random = (random * 48271) % 2147483647
+        pivot = values[start + random % (end - start)]
+        middle = _move_forward(values, rows, start, end, pivot, False)
+        if middle == start:  # the pivot is the least value, so set its equals aside
+            start = _move_forward(values, rows, start, end, pivot, True)
+        elif middle <= count:
+            start = middle
+        else:
+            end = middle
+
+
+@inline
+def _move_forward(
+    values: Floats, rows: Ints, start: int, end: int, pivot: float, inclusive: bool
+) -> int:
+    """Lomuto's partition, with no branch to mispredict."""
+    for i in range(start, end):
+        value, row = values[i], rows[i]
+        values[i], rows[i] = values[start], rows[start]
+        values[start], rows[start] = value, row
+        start += (value < pivot) | (inclusive & (value == pivot))
+    return start
+
+
+@kernel
+def _fill_leaves(first: int, last: int, tree: Tree, points: Floats, order: Ints) -> None:
+    for leaf in range(first, last):
+        node = (1 << tree.depth) + leaf
+        for place in range(WIDE):
+            row = order[min(leaf * WIDE + place, tree.size - 1)]
+            for axis in range(points.shape[1]):
+                value = tree.blocks[leaf, axis, place] = points[row, axis]
+                tree.lows[node, axis] = min(tree.lows[node, axis], value)
+                tree.highs[node, axis] = max(tree.highs[node, axis], value)
+
+
+@kernel
+def _enclose(tree: Tree) -> None:
+    for node in range((1 << tree.depth) - 1, 0, -1):
+        for axis in range(tree.lows.shape[1]):
+            tree.lows[node, axis] = min(tree.lows[2 * node, axis], tree.lows[2 * node + 1, axis])
+            tree.highs[node, axis] = max(tree.highs[2 * node, axis], tree.highs[2 * node + 1, axis])
+
+
+@kernel
+def _weigh(tree: Tree, weights: Ints, most: int, masses: Ints) -> None:
+    """Each node's weight, capped at `most` so that it cannot overflow."""
+    for row in range(tree.size):
+        masses[(1 << tree.depth) + row // WIDE] += weights[row] if len(weights) else 1
+    for node in range((1 << tree.depth) - 1, 0, -1):
+        masses[node] = min(masses[2 * node] + masses[2 * node + 1], most)

@@ -1,0 +1,285 @@
+"""DBSCAN (Ester, Kriegel, Sander and Xu 1996), exact, a tile at a time.
+
+The paper grows clusters by range queries. This finds the same clusters in three steps that keep
+no neighbour list: count neighbours until a row is core, unite core rows that are neighbours, and
+attach each other row to its nearest core row. A tie goes to the smallest coordinates, so unlike
+the paper's, the result does not depend on the order of the rows.
+
+Time is near linear in a few dimensions, and quadratic where boxes prune nothing. Memory is one
+tile and one chunk of its halo per task. With one tile the pages are read once; with more, three
+times: to solve each tile, to stitch the seams, and to put the labels in source order.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shoal.engine.access import Box, Neighbours, Pages, Rows, bounds
+from shoal.engine.arrays import Array, Floats, Ints, Mask
+from shoal.engine.box_tree import BoxTree
+from shoal.engine.cells import Cells, frame_for
+from shoal.engine.disjoint_set import SpilledSets, joins, number_sets
+from shoal.engine.distinct import first_of_each
+from shoal.engine.halo import Chunk, Halo
+from shoal.engine.jit import kernel
+from shoal.engine.labels import (
+    CORE,
+    NEW_LOCATION,
+    NOISE,
+    PART_STEP,
+    SKIPPED,
+    Labels,
+    is_core,
+    part_of,
+    with_parts,
+)
+from shoal.engine.metrics import Ball
+from shoal.engine.shuffle import scatter
+from shoal.engine.spill import Spool, Vector, rebatched
+from shoal.engine.workspace import Workspace
+
+_WEIGHT_BITS = 50
+_LEAST_CHUNK = 64
+_GRAIN = 1 << 16
+
+
+def bytes_per_row(axes: int) -> int:
+    """The most memory that a task needs for each row of its tile, halo included."""
+    return 44 * axes + 120
+
+
+class _Solved(NamedTuple):
+    """A tile's labels as far as it can know them alone, in page order."""
+
+    codes: Ints
+    anchors: Array  # for a border row, the tile's row that it is attached to
+    parts: int
+
+
+@dataclass
+class Dbscan:
+    workspace: Workspace
+    pages: Pages
+    ball: Ball
+    min_samples: int
+    grouped: bool = False
+    count_locations: bool = False
+
+    def labels(self, source_rows: int) -> Labels:
+        """Cluster the pages, whose rows are among the first `source_rows` of the source."""
+        workspace, tiles = self.workspace, self.pages.tiles
+        rows = int(self.pages.directory.starts[-1])
+        workspace.progress.stage("Clustering", rows)
+        if len(tiles) == 1:
+            return self._only_tile(tiles[0], source_rows)
+
+        codes, anchors = Vector(workspace, rows), Vector(workspace, rows, np.int32)
+        parts = 0
+        for tile, solved in zip(tiles, workspace.map(self._solve, tiles), strict=True):
+            solved.codes[part_of(solved.codes) > NOISE] += parts * PART_STEP
+            codes.write(self._start(tile), solved.codes)
+            anchors.write(self._start(tile), solved.anchors)
+            parts += solved.parts
+            workspace.progress.advance(len(solved.codes))
+
+        workspace.progress.stage("Merging tiles", rows)
+        pairs: Spool[Ints] = Spool(workspace)
+        for size in workspace.map(lambda tile: self._stitch(tile, codes, anchors, pairs), tiles):
+            workspace.progress.advance(size)
+        sets = SpilledSets(Vector(workspace, parts))
+        for batch in rebatched(pairs, workspace.batch_rows):
+            sets.unite(batch)
+
+        labels = Labels(Vector(workspace, source_rows), parts)
+        scatter(workspace, self._numbered(codes, sets), labels.codes)
+        return labels
+
+    def _only_tile(self, tile: range, source_rows: int) -> Labels:
+        solved = self._solve(tile)
+        labels = Labels(Vector(self.workspace, source_rows), solved.parts)
+        numbers = self.pages.read(tile).numbers
+        if len(numbers) == source_rows and (numbers[1:] > numbers[:-1]).all():
+            labels.codes.write(0, solved.codes)
+        else:
+            labels.codes.put(numbers, solved.codes)
+        return labels
+
+    def _solve(self, tile: range) -> _Solved:
+        """Find the tile's core rows for good, and its clusters as if it had no seams."""
+        rows = self.pages.read(tile)
+        size = len(rows.points)
+        index = self._index(rows.points, bounds(rows.points))
+        is_short = self._lack(tile, rows, index) > 0
+        core, rest = index.select(~is_short), index.select(is_short)
+        order = index.order
+        del index
+
+        units = core.cliques()
+        sets = np.arange(units.max(initial=-1) + 1)
+        core.link(core, units, units, sets)
+        solved = _Solved(np.empty(size, np.int64), np.zeros(size, np.int32), number_sets(sets))
+        known = order, core.order, units, sets, solved.codes
+        self.workspace.split(_label_core, len(core.order), _GRAIN, *known)
+        attached = rest.order, rest.nearest(core), solved.anchors
+        self.workspace.split(_label_rest, len(rest.order), _GRAIN, *known, *attached)
+        if self.count_locations:
+            del core, rest, known, attached
+            np.add(solved.codes, first_of_each(rows.points) * NEW_LOCATION, out=solved.codes)
+        return solved
+
+    def _lack(self, tile: range, rows: Rows, index: Neighbours) -> Ints:
+        """How much weight each sorted row's neighbourhood lacks for the row to be core."""
+        need = self.min_samples * (1 if rows.weights is None else self._unit_weight)
+        lack = np.full(len(index.order), int(need))
+        index.count(index, self._weights(rows, index), lack)
+        halo = Halo(self.pages, tile, self.ball)
+        if halo:
+            unsure = index.select((lack > 0) & halo.edge(rows.points)[index.order])
+            still = lack[unsure.order]
+            for chunk in halo.chunks(_chunk_size(rows)) if len(still) else ():
+                other = index.alike(chunk.rows.points)
+                unsure.count(other, self._weights(chunk.rows, other), still)
+                if still.max() <= 0:
+                    break
+            lack[unsure.order] = still
+        return lack
+
+    def _stitch(self, tile: range, codes: Vector, anchors: Vector, pairs: Spool[Ints]) -> int:
+        """Settle the rows along a tile's seams, and add the parts that meet there to `pairs`.
+
+        Tasks share `codes` safely: they read only core rows' parts, which none of them changes.
+        """
+        start = self._start(tile)
+        size = int(self.pages.directory.starts[tile.stop]) - start
+        halo = Halo(self.pages, tile, self.ball)
+        if not halo:
+            return size
+        rows = self.pages.read(tile)
+        own = codes.read(start, size)
+        edge = np.flatnonzero(halo.edge(rows.points))
+        if not len(edge):
+            return size
+        points = rows.points[edge]
+        index = self._index(points, bounds(rows.points))
+        seam = _Seam(index, points, own[edge], rows.points, anchors.read(start, size)[edge])
+        chunk_size = _chunk_size(rows)
+        del rows, index
+        for chunk in halo.chunks(chunk_size, codes):
+            seam.attach(chunk)
+            if chunk.earlier:  # each seam is linked once, from its later side
+                pairs.append(seam.link(chunk))
+                if self.count_locations:
+                    seam.forget_locations(chunk)
+        own[edge] = seam.codes
+        codes.write(start, own)
+        return size
+
+    def _numbered(self, codes: Vector, sets: SpilledSets) -> Iterator[Ints]:
+        """Blocks of (source row, final code)."""
+        for tile in self.pages.tiles:
+            numbers = self.pages.read(tile).numbers
+            own = codes.read(self._start(tile), len(numbers))
+            parts = part_of(own)
+            parts[parts > NOISE] = sets.find(parts[parts > NOISE])
+            yield np.column_stack([numbers, with_parts(own, parts)])
+
+    def _index(self, points: Floats, box: Box) -> Any:
+        frame = frame_for(self.ball, box, grouped=self.grouped)
+        if frame is None:
+            return BoxTree(self.workspace, self.ball, points)
+        return Cells.build(self.workspace, self.ball, frame, points)
+
+    def _start(self, tile: range) -> int:
+        return int(self.pages.directory.starts[tile.start])
+
+    @property
+    def _unit_weight(self) -> float:
+        return 2.0 ** (_WEIGHT_BITS - self.min_samples.bit_length())
+
+    def _weights(self, rows: Rows, index: Neighbours) -> Ints:
+        """Weights in fixed point, so that their sums do not depend on the order.
+
+        They are rounded up, so that ten weights of 0.1 reach 1, and so do 0.7 and 0.3.
+        """
+        if rows.weights is None:
+            return np.empty(0, np.int64)
+        capped = np.minimum(rows.weights[index.order], self.min_samples)
+        return np.ceil(capped * self._unit_weight).astype(np.int64)
+
+
+def _chunk_size(rows: Rows) -> int:
+    return max(len(rows.points) // 2, _LEAST_CHUNK)
+
+
+class _Seam:
+    """The rows along a tile's edge, as chunks of its halo pass by."""
+
+    def __init__(
+        self, index: Neighbours, points: Floats, codes: Ints, tile: Floats, anchors: Array
+    ) -> None:
+        self.codes, self._points = codes, points
+        sorted_core: Mask = is_core(codes)[index.order]
+        self._core, self._rest = index.select(sorted_core), index.select(~sorted_core)
+        self._core_parts = part_of(codes[index.order[self._core.order]])
+        self._rest_rows = index.order[self._rest.order]
+        self._anchors = tile[anchors[self._rest_rows]]  # the nearest core point so far, if any
+
+    def attach(self, chunk: Chunk) -> None:
+        """Move rows to a nearer core row of the chunk. Their present ones compete again."""
+        points, parts = _core_rows(chunk)
+        if len(points) and len(self._rest_rows):
+            codes = self.codes[self._rest_rows]
+            attached = part_of(codes) > NOISE
+            points = np.concatenate([points, self._anchors[attached]])
+            parts = np.concatenate([parts, part_of(codes[attached])])
+            rivals = self._rest.alike(points)
+            nearest = self._rest.nearest(rivals)
+            found = nearest >= 0
+            winners = rivals.order[nearest[found]]
+            self._anchors[found] = points[winners]
+            self.codes[self._rest_rows[found]] = with_parts(codes[found], parts[winners])
+
+    def link(self, chunk: Chunk) -> Ints:
+        """Pairs of parts that are one cluster."""
+        points, parts = _core_rows(chunk)
+        if not (len(points) and len(self._core_parts)):
+            return np.empty((0, 2), np.int64)
+        other = self._core.alike(points)
+        both = np.concatenate([self._core_parts, parts[other.order]])
+        members, units = np.unique(both, return_inverse=True)
+        parent = np.arange(len(members))
+        own_units, other_units = np.split(units, [len(self._core_parts)])
+        self._core.link(other, own_units, other_units, parent)
+        return joins(members, parent)
+
+    def forget_locations(self, chunk: Chunk) -> None:
+        """A point that an earlier tile also holds is no new location."""
+        first = first_of_each(np.concatenate([chunk.rows.points, self._points]))
+        self.codes[~first[len(chunk.rows.points) :]] &= ~NEW_LOCATION
+
+
+def _core_rows(chunk: Chunk) -> tuple[Floats, Ints]:
+    assert chunk.codes is not None
+    core = is_core(chunk.codes)
+    return chunk.rows.points.compress(core, axis=0), part_of(chunk.codes[core])
+
+
+@kernel
+def _label_core(
+    first: int, last: int, order: Ints, core: Ints, units: Ints, sets: Ints, codes: Ints
+) -> None:
+    for i in range(first, last):
+        codes[order[core[i]]] = (sets[units[i]] - SKIPPED) * PART_STEP + CORE
+
+
+@kernel
+def _label_rest(
+    first: int, last: int, order: Ints, core: Ints, units: Ints, sets: Ints, codes: Ints,
+    rest: Ints, nearest: Ints, anchors: Array,
+) -> None:  # fmt: skip
+    for i in range(first, last):
+        row, found = order[rest[i]], nearest[i]
+        codes[row] = ((sets[units[found]] if found >= 0 else NOISE) - SKIPPED) * PART_STEP
+        anchors[row] = order[core[found]] if found >= 0 else row

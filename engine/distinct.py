@@ -1,0 +1,77 @@
+"""Numbering the distinct rows of a matrix, for groups and for distinct locations."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from shoal.engine.arrays import Array, Floats, Ints, Mask
+from shoal.engine.jit import kernel
+from shoal.engine.spill import Vector
+from shoal.engine.workspace import Workspace
+
+_BYTES_PER_DIGEST = 48
+
+
+def first_of_each(points: Floats) -> Mask:
+    """Which rows are the first with their coordinates, bit for bit."""
+    words, codes = points.view(np.int64), np.zeros(len(points), np.int64)
+    _encode(words, np.empty_like(words), _slots(len(words)), 0, 0, codes)
+    return np.diff(np.maximum.accumulate(codes), prepend=0) > 0
+
+
+def number_groups(
+    workspace: Workspace, digests: Callable[[], Iterable[Array]], rows: int
+) -> Vector:
+    """A number from 1 for each row's 128-bit digest.
+
+    One scan numbers as many groups as fit in memory, and further scans take the rest.
+    """
+    numbers = Vector(workspace, rows)
+    room = max(1, min(rows, workspace.work_bytes // _BYTES_PER_DIGEST, 1 << 30))
+    known = np.empty((room, 2), np.int64)
+    for earlier in range(0, rows, room):
+        slots, count, start = _slots(room), 0, 0
+        for block in digests():
+            codes = numbers.read(start, len(block))
+            count = _encode(block, known, slots, count, earlier, codes)
+            numbers.write(start, codes)
+            start += len(block)
+        if count < room:
+            break
+    return numbers
+
+
+def _slots(room: int) -> Array:
+    return np.zeros(2 << room.bit_length(), np.uint32)
+
+
+@kernel
+def _encode(words: Ints, known: Ints, slots: Array, count: int, earlier: int, codes: Ints) -> int:
+    """Give each row whose code is 0 the code `earlier` + its place in `known`, from 1.
+
+    `slots` is a hash table over the first `count` rows of `known`. A new row is added while there
+    is room, and otherwise keeps its 0. Returns the new count.
+    """
+    for row in range(len(words)):
+        if codes[row]:
+            continue
+        mixed = 0
+        for word in words[row]:
+            mixed = (mixed ^ word ^ (word >> 32)) * 0x2545F4914F6CDD1D
+            mixed ^= mixed >> 29
+        slot = (mixed * 0x2545F4914F6CDD1D >> 30) & (len(slots) - 1)
+        while slots[slot]:
+            differences = 0
+            for i in range(words.shape[1]):
+                differences |= known[slots[slot] - 1, i] ^ words[row, i]
+            if not differences:
+                break
+            slot = (slot + 1) & (len(slots) - 1)
+        if not slots[slot] and count < len(known):
+            for i in range(words.shape[1]):
+                known[count, i] = words[row, i]
+            count += 1
+            slots[slot] = count
+        if slots[slot]:
+            codes[row] = earlier + slots[slot]
+    return count

@@ -1,0 +1,180 @@
+"""Preparation: from a source's values to the points that every algorithm sees.
+
+In order: fill in missing values, take logarithms, scale, project onto the unit sphere (for
+longitude and latitude, and for cosine), and put the group on an axis of its own.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from shoal.engine import statistics
+from shoal.engine.access import Rows
+from shoal.engine.algorithms import GREAT_CIRCLE
+from shoal.engine.arrays import Floats, Ints, Mask
+from shoal.engine.blocks import Block
+from shoal.engine.errors import InputError
+from shoal.engine.jit import kernel
+from shoal.engine.metrics import GROUP_GAP, Ball, ball
+from shoal.engine.options import LARGEST, metres
+
+EARTH_RADIUS = 6_371_008.8
+
+_ORDERS = {"euclidean": 2.0, "manhattan": 1.0, "chebyshev": math.inf}
+_ULP = 2.0**-52
+
+
+@dataclass(frozen=True)
+class Fit:
+    """What is learned from the data, one entry per feature, and stored for later runs."""
+
+    fill: list[float | None] | None = None
+    shift: list[float] | None = None
+    scale: list[float] | None = None
+
+
+@dataclass(frozen=True)
+class Space:
+    """How values become points, and how far apart points are."""
+
+    features: int
+    metric: str = "euclidean"
+    logged: tuple[int, ...] = ()
+    grouped: bool = False
+    fit: Fit = Fit()
+
+    @property
+    def on_globe(self) -> bool:
+        return self.metric == GREAT_CIRCLE
+
+    @property
+    def axes(self) -> int:
+        return self.features + self.on_globe + self.grouped
+
+    def ball(self, eps: float | str, p: float | str | None = None) -> Ball:
+        """The points within `eps`.
+
+        A chord between unit vectors orders as the angle does. It gets a few roundings of slack,
+        so that directions that are exactly `eps` apart stay neighbours.
+        """
+        if isinstance(eps, str):
+            chord = 2 * math.sin(min(metres(eps) / EARTH_RADIUS, math.pi) / 2)
+            return ball(2, chord + 4 * _ULP if chord else 0, on_sphere=True)
+        if self.metric == "cosine":
+            chord = math.sqrt(2 * min(eps, 2)) * (1 + self.features * _ULP)
+            return ball(2, chord + 4 * _ULP)
+        return ball(_ORDERS.get(self.metric) or float(p or 2), eps)
+
+    def fitted(self, blocks: Iterable[Block], scale: str, missing: str) -> Self:
+        """This space with means and scales from `blocks`, which is scanned several times."""
+        space = self
+        if missing == "mean" and any(blocks):
+            means = statistics.mean(lambda: (block.values for block in blocks))
+            space = replace(self, fit=Fit([None if np.isnan(m) else m for m in means.tolist()]))
+
+        def scan() -> Iterator[Floats]:
+            for block in blocks:
+                values = space.scaled(block.values)
+                yield values[_is_usable(values, block.weights)]
+
+        if scale == "none" or not any(map(len, scan())):
+            return space
+        if scale == "standard":
+            shift = statistics.mean(scan)
+            spread = statistics.deviation(scan, shift)
+        elif scale == "minmax":
+            shift, high = statistics.extent(scan)
+            spread = high - shift
+        else:
+            lower, shift, upper = statistics.quantiles(scan, [0.25, 0.5, 0.75])
+            spread = upper - lower
+        spread[spread == 0] = 1
+        return replace(space, fit=Fit(space.fit.fill, shift.tolist(), spread.tolist()))
+
+    def filled(self, values: Floats) -> Floats:
+        """Values in their own units, with any stored means in the gaps."""
+        if self.fit.fill is None:
+            return values
+        return np.where(np.isnan(values), np.array(self.fit.fill, float), values)
+
+    def scaled(self, values: Floats) -> Floats:
+        """Values after filling, logarithms and scaling."""
+        values = self.filled(values)
+        if self.logged:
+            values, columns = values.copy(), np.ascontiguousarray(values[:, self.logged])
+            values[:, self.logged] = np.copysign(np.log1p(np.abs(columns)), columns)
+        if self.fit.shift is not None:
+            with np.errstate(over="ignore"):
+                values = (values - self.fit.shift) / np.array(self.fit.scale) + 0.0
+            if (np.abs(values) > LARGEST).any():
+                raise InputError(f"after scaling, some values lie outside the range ±{LARGEST:g}")
+        return values
+
+    def prepare(self, block: Block, start: int, groups: Ints | None = None) -> Rows:
+        """The usable rows of a block that begins at row `start`. They may share its memory."""
+        points = self.scaled(block.values)
+        if self.on_globe:
+            points = unit_vectors(points)
+        elif self.metric == "cosine":
+            points = _directions(points)
+        if groups is not None:
+            points = np.column_stack([groups * GROUP_GAP, points])
+        rows = Rows(points, np.arange(start, start + len(block)), block.weights)
+        if any(np.isnan(a.min(initial=0)) for a in (points, block.weights) if a is not None):
+            return rows.chosen(_is_usable(points, block.weights))
+        return rows
+
+
+def _is_usable(values: Floats, weights: Floats | None) -> Mask:
+    usable = np.asarray(~np.isnan(values).any(axis=1))
+    return usable if weights is None else usable & ~np.isnan(weights)
+
+
+def _directions(values: Floats) -> Floats:
+    """Unit vectors. A row of zeros has no direction, and becomes missing."""
+    directions = np.empty_like(values)
+    _normalise(values, directions)
+    return directions
+
+
+@kernel
+def _normalise(values: Floats, directions: Floats) -> None:
+    """Dividing by the largest entry first avoids overflow, and makes multiples exactly equal."""
+    for row in range(len(values)):
+        largest = squares = 0.0
+        for value in values[row]:
+            largest = max(largest, abs(value))
+        for axis in range(values.shape[1]):
+            directions[row, axis] = values[row, axis] / largest
+            squares += directions[row, axis] * directions[row, axis]
+        for axis in range(values.shape[1]):
+            directions[row, axis] = directions[row, axis] / math.sqrt(squares) + 0.0
+
+
+def unit_vectors(degrees: Floats) -> Floats:
+    """(longitude, latitude) as points on the unit sphere."""
+    vectors = np.empty((len(degrees), 3))
+    _project(degrees, vectors)
+    return vectors
+
+
+@kernel
+def _project(degrees: Floats, vectors: Floats) -> None:
+    """A place has one vector however it is spelled: 180 is -180, and a pole has no longitude."""
+    for row in range(len(degrees)):
+        longitude, latitude = degrees[row, 0], degrees[row, 1]
+        longitude = (longitude - 360 if longitude > 180 else longitude) * (math.pi / 180)
+        longitude = math.pi if degrees[row, 0] == -180 else longitude
+        across = 0.0 if abs(latitude) == 90 else math.cos(latitude * (math.pi / 180))
+        vectors[row, 0] = across * math.cos(longitude) + 0.0
+        vectors[row, 1] = across * math.sin(longitude) + 0.0
+        vectors[row, 2] = math.sin(latitude * (math.pi / 180)) + 0.0
+
+
+def degrees_of(vectors: Floats) -> Floats:
+    """The (longitude, latitude) that vectors point at."""
+    x, y, z = vectors.T
+    return np.column_stack(np.degrees([np.arctan2(y, x), np.arctan2(z, np.hypot(x, y))]))

@@ -1,0 +1,42 @@
+"""What an algorithm gives back: one integer code for each source row.
+
+    code = (part + 2) * 4 + NEW_LOCATION + CORE
+
+A *part* is a cluster under a provisional number. Parts need not be consecutive, and their numbers
+may vary with the budget; `ids` turns them into the ids that users see. Code 0 is a skipped row.
+"""
+
+from typing import NamedTuple
+
+from shoal.engine.arrays import Ints, Mask
+from shoal.engine.spill import Vector
+
+SKIPPED = -2
+NOISE = -1
+
+CORE = 1
+NEW_LOCATION = 2  # set on exactly one of the rows that share a point
+PART_STEP = 4
+
+
+class Labels(NamedTuple):
+    codes: Vector
+    parts: int  # more than any part's number
+
+
+def code_of(parts: Ints) -> Ints:
+    """Codes with no flag set."""
+    return (parts - SKIPPED) * PART_STEP
+
+
+def part_of(codes: Ints) -> Ints:
+    return (codes >> 2) + SKIPPED
+
+
+def is_core(codes: Ints) -> Mask:
+    return (codes & CORE).astype(bool)
+
+
+def with_parts(codes: Ints, parts: Ints) -> Ints:
+    """The same flags on other parts."""
+    return code_of(parts) | (codes & (PART_STEP - 1))

@@ -1,0 +1,146 @@
+"""SIMD values for kernels: a `Lanes` holds consecutive array elements in vector registers.
+
+Arithmetic works lane by lane, in plain IEEE order, so each lane equals the scalar result.
+A scalar operand stands for itself in every lane. A comparison gives an integer with one bit
+per lane. Loads are unchecked: arrays carry enough padding for the widest load.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from shoal.engine.jit import inline
+
+Lanes = Any  # has no Python value: it exists only inside kernels
+
+NARROW = 8
+WIDE = 32
+
+_INT32, _INT64 = ir.IntType(32), ir.IntType(64)
+
+
+class LanesType(types.Type):  # type: ignore[misc]
+    def __init__(self, dtype: Any, width: int) -> None:
+        self.dtype, self.width = dtype, width
+        super().__init__(f"Lanes({dtype}, {width})")
+
+
+class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, lanes: LanesType) -> None:
+        element = manager.lookup(lanes.dtype).get_value_type()
+        super().__init__(manager, lanes, ir.VectorType(element, lanes.width))
+
+
+register_model(LanesType)(_LanesModel)
+
+
+def _loader(width: int) -> Any:
+    def load(_: Any, array: Any, at: Any) -> Any:
+        """The elements from flat position `at` of a contiguous array."""
+        lanes = LanesType(array.dtype, width)
+
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            data = context.make_array(array)(context, builder, args[0]).data
+            vector = context.get_value_type(lanes)
+            pointer = builder.bitcast(builder.gep(data, [args[1]]), vector.as_pointer())
+            return builder.load(pointer, align=8)
+
+        return lanes(array, types.intp), emit
+
+    return intrinsic(load)
+
+
+def _zeros(width: int) -> Any:
+    def zeros(_: Any) -> Any:
+        lanes = LanesType(types.float64, width)
+        return lanes(), lambda context, *_: ir.Constant(context.get_value_type(lanes), None)
+
+    return intrinsic(zeros)
+
+
+def _bit_count(emit: Callable[[Any, Any], Any]) -> Any:
+    def count(_: Any, bits: Any) -> Any:
+        return types.int64(types.int64), lambda _, builder, __, args: emit(builder, args[0])
+
+    return intrinsic(count)
+
+
+def _lane(_: Any, lanes: Any, index: Any) -> Any:
+    return lanes.dtype(lanes, types.intp), lambda _, builder, __, a: builder.extract_element(*a)
+
+
+load_narrow, load_wide = _loader(NARROW), _loader(WIDE)
+zeros_narrow, zeros_wide = _zeros(NARROW), _zeros(WIDE)
+lane = intrinsic(_lane)
+count_bits = _bit_count(lambda builder, bits: builder.ctpop(bits))
+lowest_bit = _bit_count(lambda builder, bits: builder.cttz(bits, cgutils.true_bit))
+leading_zeros = _bit_count(lambda builder, bits: builder.ctlz(bits, cgutils.true_bit))
+
+
+@inline
+def first_lanes(count: int) -> int:
+    """The bits of the first `count` lanes; every lane if there are no more."""
+    return (1 << min(count, WIDE)) - 1
+
+
+def _define(operation: Any, emit: Callable[..., Any], *, gives_bits: bool = False) -> None:
+    """Teach Numba a binary operation whose left operand is a `Lanes`."""
+
+    def typer(left: Any, right: Any) -> Any:
+        if isinstance(left, LanesType):
+            return types.int64 if gives_bits else left
+        return None
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        (lanes, right_type), (left, right) = signature.args, args
+        if not isinstance(right_type, LanesType):
+            scalar = context.cast(builder, right, right_type, lanes.dtype)
+            single = builder.insert_element(ir.Constant(left.type, None), scalar, _INT32(0))
+            everywhere = ir.Constant(ir.VectorType(_INT32, lanes.width), None)
+            right = builder.shuffle_vector(single, single, everywhere)
+        result = emit(builder, left, right)
+        if gives_bits:
+            return builder.zext(builder.bitcast(result, ir.IntType(lanes.width)), _INT64)
+        return result
+
+    type_callable(operation)(lambda _: typer)
+    lower_builtin(operation, LanesType, types.Any)(lower)
+
+
+def _comparison(symbol: str) -> Callable[..., Any]:
+    def compare(builder: Any, left: Any, right: Any) -> Any:
+        if left.type.element == _INT64:
+            return builder.icmp_signed(symbol, left, right)
+        return builder.fcmp_ordered(symbol, left, right)
+
+    return compare
+
+
+def _choice(symbol: str) -> Callable[..., Any]:
+    return lambda builder, a, b: builder.select(_comparison(symbol)(builder, a, b), a, b)
+
+
+def _call(name: str, builder: Any, *args: Any) -> Any:
+    vector = args[0].type
+    kind = ir.FunctionType(vector, [vector] * len(args))
+    function = cgutils.get_or_insert_function(builder.module, kind, f"{name}.v{vector.count}f64")
+    return builder.call(function, args)
+
+
+_define(operator.add, ir.IRBuilder.fadd)
+_define(operator.sub, ir.IRBuilder.fsub)
+_define(operator.mul, ir.IRBuilder.fmul)
+_define(operator.truediv, ir.IRBuilder.fdiv)
+_define(operator.pow, lambda builder, a, b: _call("llvm.pow", builder, a, b))
+_define(max, _choice(">"))
+_define(min, _choice("<"))
+_define(operator.le, _comparison("<="), gives_bits=True)
+_define(operator.lt, _comparison("<"), gives_bits=True)
+_define(operator.eq, _comparison("=="), gives_bits=True)
+type_callable(abs)(lambda _: lambda value: value if isinstance(value, LanesType) else None)
+lower_builtin(abs, LanesType)(lambda _, builder, __, args: _call("llvm.fabs", builder, *args))

@@ -1,0 +1,167 @@
+"""Distances as kernels see them.
+
+A distance is the `root` of a total, which `fold` builds from the gap on each axis in turn.
+Kernels compare totals and never take roots. `fold` never falls as a gap grows, so gaps to a
+box bound the totals to everything in it, rounding included.
+
+Cosine and great-circle distances are chords between unit vectors (see `features`).
+"""
+
+import math
+import struct
+from bisect import bisect_right
+from functools import reduce
+from typing import Any, NamedTuple
+
+from numba.extending import overload
+
+from shoal.engine.arrays import Floats
+from shoal.engine.jit import INLINE_OPTIONS, inline
+from shoal.engine.lanes import Lanes
+
+GROUP_GAP = 2.0**600
+"""Groups lie this far apart on an axis of their own: beyond any eps, so they never meet."""
+
+_STEEP_P = 32
+
+
+class Euclidean(NamedTuple):
+    p: float = 2.0
+
+    def fold(self, total: Lanes, gap: Lanes) -> Lanes:
+        return total + gap * gap
+
+    def root(self, total: float) -> float:
+        return math.sqrt(total)
+
+
+class Manhattan(NamedTuple):
+    p: float = 1.0
+
+    def fold(self, total: Lanes, gap: Lanes) -> Lanes:
+        return total + abs(gap)
+
+    def root(self, total: float) -> float:
+        return total
+
+
+class Chebyshev(NamedTuple):
+    p: float = math.inf
+
+    def fold(self, total: Lanes, gap: Lanes) -> Lanes:
+        return max(total, abs(gap))
+
+    def root(self, total: float) -> float:
+        return total
+
+
+class WholeMinkowski(NamedTuple):
+    """A whole p, by multiplication, which is far quicker than a power."""
+
+    p: float
+
+    def fold(self, total: Lanes, gap: Lanes) -> Lanes:
+        power = abs(gap)
+        for _ in range(1, int(self.p)):
+            power = power * abs(gap)
+        return total + power
+
+    def root(self, total: float) -> float:
+        return math.pow(total, 1 / self.p)
+
+
+class Minkowski(NamedTuple):
+    p: float
+
+    def fold(self, total: Lanes, gap: Lanes) -> Lanes:
+        return total + abs(gap) ** self.p
+
+    def root(self, total: float) -> float:
+        return math.pow(total, 1 / self.p)
+
+
+class ScaledMinkowski(NamedTuple):
+    """For a p or an eps whose powers leave the range of floats. The total is the distance."""
+
+    p: float
+
+    def fold(self, total: Lanes, gap: Lanes) -> Lanes:
+        larger, smaller = max(total, abs(gap)), min(total, abs(gap))
+        return larger * ((smaller / max(larger, 5e-324)) ** self.p + 1.0) ** (1.0 / self.p)
+
+    def root(self, total: float) -> float:
+        return total
+
+
+Metric = Euclidean | Manhattan | Chebyshev | WholeMinkowski | Minkowski | ScaledMinkowski
+
+
+def fold(metric: Metric, total: Lanes, gap: Lanes) -> Lanes:
+    """`metric.fold`, for kernels. Each class of metric gets its own machine code."""
+    return metric.fold(total, gap)
+
+
+def _compiled_fold(metric: Any, total: Any, gap: Any) -> Any:
+    return metric.instance_class.fold
+
+
+overload(fold, jit_options=INLINE_OPTIONS, strict=False)(_compiled_fold)
+
+
+class Ball(NamedTuple):
+    """A neighbourhood: rows are neighbours when their total is at most `limit`."""
+
+    metric: Metric
+    radius: float
+    limit: float
+    on_sphere: bool  # the last three axes are the unit vector of a longitude and a latitude
+
+    def holds(self, gaps: list[float]) -> bool:
+        """Whether rows this far apart on each axis are neighbours."""
+        return bool(reduce(self.metric.fold, gaps, 0.0) <= self.limit)
+
+
+def ball(p: float, radius: float, *, on_sphere: bool = False) -> Ball:
+    """The rows within `radius` under the Minkowski distance of order `p`."""
+    metric = _metric(float(p), radius)
+
+    def is_beyond(bits: int) -> bool:
+        try:
+            return metric.root(_float(bits)) > radius
+        except OverflowError:
+            return True
+
+    # The largest total whose root is within the radius: floats sort as their bit patterns do.
+    limit = _float(bisect_right(range(0x7FF << 52), False, key=is_beyond) - 1)
+    return Ball(metric, float(radius), max(limit, metric.fold(0.0, radius)), on_sphere)
+
+
+def _metric(p: float, radius: float) -> Metric:
+    if radius == 0 or p == math.inf:
+        return Chebyshev()
+    if p == 1:
+        return Manhattan()
+    if p > _STEEP_P or abs(math.log2(radius)) * p > 600:
+        return ScaledMinkowski(p)
+    if p == 2:
+        return Euclidean()
+    return WholeMinkowski(p) if p.is_integer() else Minkowski(p)
+
+
+def _float(bits: int) -> float:
+    return float(struct.unpack("d", struct.pack("q", bits))[0])
+
+
+@inline
+def precedes(ball: Ball, a: Floats, b: Floats) -> bool:
+    """Whether point `a` has lexicographically smaller coordinates than `b`."""
+    if ball.on_sphere:
+        a_longitude, b_longitude = math.atan2(a[-2], a[-3]), math.atan2(b[-2], b[-3])
+        if abs(a_longitude - b_longitude) > 1e-15:
+            return a_longitude < b_longitude
+        if a[-1] != b[-1]:
+            return bool(a[-1] < b[-1])
+    for axis in range(len(a)):
+        if a[axis] != b[axis]:
+            return bool(a[axis] < b[axis])
+    return False

@@ -1,0 +1,151 @@
+"""Declaring an option once, so that flags, estimators and stored definitions all derive from it.
+
+A parser takes a value as typed on a command line or as given in Python, and returns its one
+canonical, JSON-ready form, or raises `ValueError` with what was expected.
+"""
+
+import dataclasses
+import math
+import numbers
+import os
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from shoal.engine.errors import InputError, brief
+
+Parser = Callable[[Any], Any]
+Declared = TypeVar("Declared")
+
+METRES = {"m": 1.0, "km": 1000.0, "mi": 1609.344, "ft": 0.3048, "nmi": 1852.0}
+LARGEST = 1e150  # of a coordinate or a distance: squares and their sums must stay finite
+
+_BYTES = {"k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
+_LEAST_MEMORY = 16 << 20
+
+
+class Option(NamedTuple):
+    name: str
+    default: Any
+    parse: Parser
+    metavar: str
+    help: str
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+
+def option(default: Any, parse: Parser, metavar: str, help: str) -> Any:
+    """A dataclass field that is an option."""
+    return dataclasses.field(default=default, metadata={"option": (parse, metavar, help)})
+
+
+def options_of(declaration: Any) -> list[Option]:
+    """The options of a dataclass, or of an instance of one."""
+    fields = dataclasses.fields(declaration)
+    return [Option(f.name, f.default, *f.metadata["option"]) for f in fields if f.metadata]
+
+
+def values_of(declaration: Any) -> dict[str, Any]:
+    return {each.name: getattr(declaration, each.name) for each in options_of(declaration)}
+
+
+def parsed(declaration: type[Declared], given: dict[str, Any]) -> Declared:
+    """An instance with the given values in canonical form. None stands for the default."""
+    options = {each.name: each for each in options_of(declaration)}
+    values = {}
+    for name, value in given.items():
+        try:
+            values[name] = options[name].default if value is None else options[name].parse(value)
+        except ValueError as expected:
+            raise InputError(f"{name} must be {expected}, not {brief(value)}") from None
+    return declaration(**values)
+
+
+def _number(value: Any) -> float:
+    """NaN for whatever is not plainly a number."""
+    if isinstance(value, str):
+        plain = re.fullmatch(r"\s*[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf)\s*", value, re.I | re.A)
+        return float(value) if plain else math.nan
+    is_number = isinstance(value, numbers.Number) and not isinstance(value, bool | complex)
+    return float(value) if is_number else math.nan
+
+
+def whole(least: int, most: int) -> Parser:
+    def parse(value: Any) -> int:
+        number = _number(value)
+        if not (least <= number <= most and number.is_integer()):
+            raise ValueError(f"a whole number from {least} to {most:,}")
+        return int(number)
+
+    return parse
+
+
+def exponent(value: Any) -> float | str:
+    number = _number(value)
+    if not number > 0:
+        raise ValueError("a number above 0, or inf")
+    return "inf" if number == math.inf else number
+
+
+def distance(value: Any) -> float | str:
+    """A number, or a number and a unit such as '150m'."""
+    spelled = (
+        re.fullmatch(r"(.*[\d.])\s*([a-z]+)\s*", value.lower()) if type(value) is str else None
+    )
+    number, unit = (_number(spelled[1]), spelled[2]) if spelled else (_number(value), "")
+    if not 0 <= number <= LARGEST or (unit and unit not in METRES):
+        units = ", ".join(METRES)
+        raise ValueError(f"a number from 0 to {LARGEST:g}, with a unit ({units}) on the globe")
+    return f"{number!r}".removesuffix(".0") + unit if unit else number
+
+
+def metres(length: str) -> float:
+    """The length that `distance` gave with a unit."""
+    number = length.rstrip("".join(METRES))
+    return float(number) * METRES[length[len(number) :]]
+
+
+def choice(*choices: str, **aliases: str) -> Parser:
+    def parse(value: Any) -> str:
+        word = str(value).strip().lower()
+        if word not in choices and word not in aliases:
+            raise ValueError(f"one of {', '.join(choices)}")
+        return aliases.get(word, word)
+
+    return parse
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str) or not value.strip() or "\0" in value:
+        raise ValueError("some text")
+    return value
+
+
+def names(value: Any) -> tuple[str, ...]:
+    """A list of names, or one string of them with commas between, outside double quotes."""
+    if isinstance(value, str):
+        value = [name.strip() for name in re.split(r',(?=(?:[^"]*"[^"]*")*[^"]*$)', value)]
+    try:
+        return tuple(map(text, value if isinstance(value, Iterable) else [value]))
+    except ValueError:
+        raise ValueError("column names, such as a,b") from None
+
+
+def memory_size(value: Any) -> int:
+    """Bytes, from a count of them or from a size such as '512MB'."""
+    spelled = re.fullmatch(r"(.*?)([kmgt])i?b?\s*", value.lower()) if type(value) is str else None
+    size = _number(spelled[1]) * _BYTES[spelled[2]] if spelled else _number(value)
+    if not _LEAST_MEMORY <= size < 2**62:
+        raise ValueError("a size of at least 16MB, such as 512MB or 2GB")
+    return int(size)
+
+
+def folder(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not Path(value).is_dir():
+        raise ValueError("a folder that exists")
+    if not os.access(value, os.W_OK):
+        raise ValueError("a folder that may be written to")
+    return str(Path(value).resolve())

@@ -1,0 +1,125 @@
+"""Reordering more rows than memory holds, by dealing them into spools until each share fits."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Protocol
+
+import numpy as np
+
+from shoal.engine.arrays import Array, Ints
+from shoal.engine.spill import Spool, Vector, grouped, rebatched
+from shoal.engine.workspace import Workspace
+
+FAN_OUT = 64  # spools filled at once; each may hold a file open
+_SAMPLED_PER_SHARE = 64
+
+Router = Callable[[Array], Array]  # the share that each row of a block belongs to
+
+
+class Scan(Protocol):
+    """The first access path: rows in blocks, in the same order as often as needed."""
+
+    @property
+    def rows(self) -> int: ...
+
+    def __iter__(self) -> Iterator[Array]: ...
+
+
+def deal(workspace: Workspace, blocks: Iterable[Array], route: Router) -> list[tuple[int, Scan]]:
+    """The non-empty shares by falling number, to be popped. Rows keep their order in each."""
+
+    def cut(block: Array) -> list[tuple[int, Array]]:
+        return [(share, block.take(rows, axis=0)) for share, rows in grouped(route(block))]
+
+    shares: dict[int, Spool[Array]] = {}
+    for pieces in workspace.map(cut, blocks):
+        for share, piece in pieces:
+            if share not in shares:
+                shares[share] = Spool(workspace)
+            shares[share].append(piece)
+    return sorted(shares.items(), reverse=True)
+
+
+def by_range(
+    workspace: Workspace, blocks: Iterable[Array], start: int, stop: int, span: int
+) -> Iterator[tuple[int, Iterable[Array]]]:
+    """Rows grouped by their first column, which lies in [start, stop), in ranges of `span`.
+
+    Yields the start and the rows of each range that has any, ascending.
+    """
+    if stop - start <= span:
+        yield start, blocks
+        return
+    width = span * -(-(stop - start) // (span * FAN_OUT))
+    shares = deal(workspace, blocks, lambda rows: (rows[:, 0].astype(np.int64) - start) // width)
+    while shares:
+        share, rows = shares.pop()
+        first = start + share * width
+        yield from by_range(workspace, rows, first, min(first + width, stop), span)
+
+
+def scatter(workspace: Workspace, pairs: Iterable[Ints], into: Vector) -> None:
+    """Store blocks of (position, value) pairs, in any order, with one write per range."""
+    span = max(1, len(into) if into.resident is not None else workspace.work_bytes // 16)
+    for start, blocks in by_range(workspace, pairs, 0, len(into), span):
+        window = into.read(start, span)
+        for block in blocks:
+            window[block[:, 0] - start] = block[:, 1]
+        into.write(start, window)
+
+
+def divide(
+    workspace: Workspace, scan: Scan, limit: int, plan: Callable[[Array, int], Router]
+) -> Iterator[Scan]:
+    """Shares of at most `limit` rows, in the order of the routers that `plan` makes.
+
+    `plan(sample, shares)` must separate at least two rows of the sample.
+    """
+    if scan.rows <= limit:
+        if scan.rows:
+            yield scan
+        return
+    count = min(FAN_OUT, -(-scan.rows * 4 // (limit * 3)))  # room for the sample's error
+    route = plan(sample(scan, min(count * _SAMPLED_PER_SHARE, max(limit, 2))), count)
+    block_rows = max(1, min(limit // 2, workspace.block_bytes // next(iter(scan))[:1].nbytes))
+    shares = deal(workspace, rebatched(scan, block_rows), route)
+    del scan
+    while shares:
+        yield from divide(workspace, shares.pop()[1], limit, plan)
+
+
+def sample(scan: Scan, size: int) -> Array:
+    """Up to `size` rows. It steers how work is cut up, and never shapes a result."""
+    chosen = np.sort(
+        np.random.default_rng(0).choice(scan.rows, min(size, scan.rows), False, None, 0)
+    )
+    pieces, start = [], 0
+    for block in scan:
+        first, last = np.searchsorted(chosen, [start, start + len(block)])
+        pieces.append(block[chosen[first:last] - start])
+        start += len(block)
+    return np.concatenate(pieces)
+
+
+def sort_records(workspace: Workspace, blocks: Iterable[Array]) -> Iterator[Array]:
+    """Distinct rows of unsigned 64-bit words, in lexicographic order."""
+    spool: Spool[Array] = Spool(workspace)
+    width = 1
+    for block in blocks:
+        width = block.shape[1]
+        spool.append(block.astype(">u8", order="C").view(f"S{8 * width}").ravel())
+
+    def plan(records: Array, shares: int) -> Router:
+        fences = np.sort(records)[np.arange(1, shares) * len(records) // shares]
+        return lambda block: np.searchsorted(fences, block, side="right")
+
+    limit = min(workspace.work_bytes // (32 * width + 128), 1 << 20)  # a sort cannot be stopped
+    for share in divide(workspace, spool, max(2, limit), plan):
+        records = np.concatenate(list(share))
+        records.sort()
+        yield records.view(">u8").reshape(-1, width).astype(np.uint64)
+
+
+def ordered_words(values: Array) -> Array:
+    """Floats as unsigned words that sort in the same order."""
+    bits = (values + 0.0).view(np.int64)  # adding zero turns -0.0 into 0.0
+    return (bits ^ ((bits >> 63) | np.int64(-1 << 63))).view(np.uint64)

@@ -1,0 +1,166 @@
+"""Containers that stay in memory while the budget has room, and otherwise use a scratch file.
+
+Both give back their memory and disk as soon as they are dropped, and threads may share them.
+"""
+
+import pickle
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import IO, Generic, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from shoal.engine.arrays import Array, Ints
+from shoal.engine.workspace import Workspace
+
+_BLOCK_OVERHEAD = 256
+
+
+class Sized(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+    def __len__(self) -> int: ...
+
+
+Block = TypeVar("Block", bound=Sized)
+
+
+class Spool(Generic[Block]):
+    """Blocks of rows that are appended, then scanned in order as often as needed."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self.rows = 0
+        self._workspace = workspace
+        self._resident: list[Block] = []
+        self._reserved = [0]
+        self._file: IO[bytes] | None = None
+        self._end = 0
+        self._lock = threading.Lock()
+        weakref.finalize(self, lambda held=self._reserved: workspace.release(held[0]))  # type: ignore[misc]
+
+    def append(self, block: Block) -> None:
+        """Add a block. It must own its memory, and nobody may change it afterwards."""
+        size = block.nbytes + _BLOCK_OVERHEAD
+        with self._lock:
+            self.rows += len(block)
+            if self._file is None and self._workspace.reserve(size):
+                self._reserved[0] += size
+                self._resident.append(block)
+                return
+            self._file = self._file or self._workspace.scratch_file(self)
+            self._file.seek(self._end)
+            pickle.dump(block, self._file, pickle.HIGHEST_PROTOCOL)
+            self._end = self._file.tell()
+
+    def __iter__(self) -> Iterator[Block]:
+        yield from self._resident
+        position = 0
+        while self._file is not None and position < self._end:
+            with self._lock:
+                self._file.seek(position)
+                block = pickle.load(self._file)
+                position = self._file.tell()
+            yield block
+
+
+class Vector:
+    """A fixed number of elements, zero at first, read and written by range or in batches."""
+
+    def __init__(self, workspace: Workspace, length: int, dtype: DTypeLike = np.int64) -> None:
+        self.dtype = np.dtype(dtype)
+        self.window = max(1, workspace.block_bytes // self.dtype.itemsize)
+        self.resident: Array | None = None
+        self._length = length
+        size = length * self.dtype.itemsize
+        if workspace.reserve(size):
+            weakref.finalize(self, workspace.release, size)
+            self.resident = np.zeros(length, self.dtype)
+        else:
+            self._file = workspace.scratch_file(self)
+            self._file.truncate(size)
+            self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return self._length
+
+    def read(self, start: int, count: int) -> Array:
+        """Up to `count` elements from `start`. Changes to them count only once written back."""
+        if self.resident is not None:
+            return self.resident[start : start + count]
+        values = np.empty(min(count, self._length - start), self.dtype)
+        with self._lock:
+            self._file.seek(start * self.dtype.itemsize)
+            self._file.readinto(values.view(np.uint8))  # type: ignore[attr-defined]
+        return values
+
+    def write(self, start: int, values: Array) -> None:
+        """Replace the elements from `start`."""
+        if self.resident is not None:
+            self.resident[start : start + len(values)] = values
+            return
+        with self._lock:
+            self._file.seek(start * self.dtype.itemsize)
+            self._file.write(np.ascontiguousarray(values, self.dtype).view(np.uint8).data)
+
+    def windows(self) -> Iterator[tuple[int, Array]]:
+        """All the elements, as (start, block) pairs."""
+        for start in range(0, self._length, self.window):
+            yield start, self.read(start, self.window)
+
+    def take(self, positions: Ints) -> Array:
+        """The elements at these positions."""
+        if self.resident is not None:
+            return self.resident[positions]
+        values = np.empty(len(positions), self.dtype)
+        for start, window, chosen in self._visit(positions):
+            values[chosen] = window[positions[chosen] - start]
+        return values
+
+    def put(self, positions: Ints, values: Array) -> None:
+        """Replace the elements at these positions. Only one thread may put at a time."""
+        if self.resident is not None:
+            self.resident[positions] = values
+            return
+        for start, window, chosen in self._visit(positions):
+            window[positions[chosen] - start] = values[chosen]
+            self.write(start, window)
+
+    def _visit(self, positions: Ints) -> Iterator[tuple[int, Array, Ints]]:
+        """For each window with a position in it: the part that matters, and which ones it has."""
+        for _, chosen in grouped(positions // self.window):
+            start = int(positions[chosen].min())
+            yield start, self.read(start, int(positions[chosen].max()) - start + 1), chosen
+
+
+def grouped(keys: Array) -> Iterator[tuple[int, Ints]]:
+    """Each small natural number among `keys`, ascending, with its positions in order."""
+    counts = np.bincount(keys)
+    order = np.argsort(keys.astype(np.min_scalar_type(len(counts)), copy=False), kind="stable")
+    ends = np.cumsum(counts)
+    for key in np.flatnonzero(counts).tolist():
+        yield key, order[ends[key] - counts[key] : ends[key]]
+
+
+def rebatched(blocks: Iterable[Array], rows: int) -> Iterator[Array]:
+    """The same rows in the same order, in blocks of exactly `rows` but for the last."""
+    held: list[Array] = []
+    room = rows
+    for block in blocks:
+        while len(block):
+            held.append(block[:room])
+            block = block[room:]
+            room -= len(held[-1])
+            if not room:
+                yield _drained(held)
+                room = rows
+    if held:
+        yield _drained(held)
+
+
+def _drained(blocks: list[Array]) -> Array:
+    whole = blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+    blocks.clear()
+    return whole

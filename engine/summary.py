@@ -1,0 +1,167 @@
+"""One record per cluster: its size, centre and extent, in the columns' own units.
+
+Rows are added one at a time in source order, so the sums are the same under any budget.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from shoal.engine.arrays import Array, Floats, Ints
+from shoal.engine.blocks import Block
+from shoal.engine.features import Space, degrees_of, unit_vectors
+from shoal.engine.jit import inline, kernel
+from shoal.engine.labels import CORE, NEW_LOCATION, NOISE, SKIPPED, Labels, part_of
+from shoal.engine.shuffle import by_range
+from shoal.engine.spill import Spool
+from shoal.engine.workspace import Workspace
+
+_SIZE, _CORE_ROWS, _LOCATIONS, _FIRST_ROW, _GROUP = range(5)
+
+
+def record_type(features: int) -> np.dtype[np.void]:
+    """A cluster's record. Every field is made of 8-byte words."""
+    counts = [(name, "i8") for name in ("first_row", "part", "size", "core_rows", "locations")]
+    points = [(name, "f8", (features,)) for name in ("least", "centre", "low", "high")]
+    return np.dtype([*counts, ("group", "i8"), *points])
+
+
+@dataclass
+class Summary:
+    """`least` is a cluster's lexicographically smallest row; `group`, 52 bits of its digest."""
+
+    records: Spool[Array]
+    noise: int = 0
+    skipped: int = 0
+
+
+class _Members(NamedTuple):
+    codes: Ints
+    numbers: Ints
+    groups: Ints  # this and the weights are empty when the source has none
+    weights: Floats
+    values: Floats
+
+
+class _Sums(NamedTuple):
+    """One row per part of a range."""
+
+    counts: Ints
+    least: Floats
+    low: Floats
+    high: Floats
+    first: Floats  # the first row; sums are of offsets from it, which keeps their digits
+    offsets: Floats
+    weights: Floats
+
+
+def summarise(
+    workspace: Workspace, space: Space, blocks: Iterable[Block], labels: Labels
+) -> Summary:
+    """Scan the blocks that were labelled."""
+    summary = Summary(Spool(workspace))
+    span = max(1, workspace.work_bytes // (128 * space.features + 256))
+    members = _members(space, blocks, labels, summary)
+    shares: Iterable[tuple[int, Iterable[_Members]]] = [(0, members)]
+    if labels.parts > span:
+        ranges = by_range(workspace, map(_packed, members), 0, labels.parts, span)
+        shares = ((start, map(_unpacked, rows)) for start, rows in ranges)
+    for start, share in shares:
+        size, summed_axes = min(span, labels.parts - start), space.features + space.on_globe
+        least, low, high = np.zeros((3, size, space.features))
+        first, offsets = np.zeros((2, size, summed_axes))
+        counts = np.zeros((size, 5), np.int64)
+        sums = _Sums(counts, least, low, high, first, offsets, np.zeros(size))
+        for rows in share:
+            _add(rows, unit_vectors(rows.values) if space.on_globe else rows.values, start, sums)
+        step = max(1, workspace.block_bytes // record_type(space.features).itemsize)
+        present = np.flatnonzero(sums.counts[:, _SIZE])
+        for at in range(0, len(present), step):
+            summary.records.append(_records(space, sums, present[at : at + step], start))
+    return summary
+
+
+def _members(
+    space: Space, blocks: Iterable[Block], labels: Labels, summary: Summary
+) -> Iterator[_Members]:
+    start = 0
+    for block in blocks:
+        codes = labels.codes.read(start, len(block))
+        parts = part_of(codes)
+        summary.noise += int(np.count_nonzero(parts == NOISE))
+        summary.skipped += int(np.count_nonzero(parts == SKIPPED))
+        groups = np.empty(0, np.int64) if block.groups is None else block.groups[:, 0] >> 12
+        weights = np.empty(0) if block.weights is None else block.weights
+        numbers = np.arange(start, start + len(block))
+        yield _Members(codes, numbers, groups, weights, space.filled(block.values))
+        start += len(block)
+
+
+def _packed(rows: _Members) -> Floats:
+    """The rows that are in a cluster, as a matrix led by the part. Floats hold these exactly."""
+    parts = part_of(rows.codes)
+    groups = rows.groups if len(rows.groups) else np.zeros(len(parts))
+    weights = rows.weights if len(rows.weights) else np.ones(len(parts))
+    matrix = np.column_stack([parts, rows.codes, rows.numbers, groups, weights, rows.values])
+    return matrix.compress(parts > NOISE, axis=0)
+
+
+def _unpacked(matrix: Floats) -> _Members:
+    codes, numbers, groups = (matrix[:, column].astype(np.int64) for column in (1, 2, 3))
+    return _Members(codes, numbers, groups, matrix[:, 4].copy(), matrix[:, 5:].copy())
+
+
+def _records(space: Space, sums: _Sums, present: Ints, start: int) -> Array:
+    records = np.empty(len(present), record_type(space.features))
+    records["part"] = start + present
+    for column, name in enumerate(("size", "core_rows", "locations", "first_row", "group")):
+        records[name] = sums.counts[present, column]
+    low, high, weights = sums.low[present], sums.high[present], sums.weights[present, None]
+    centres = sums.first[present] + sums.offsets[present] / np.where(weights > 0, weights, 1)
+    if space.on_globe:
+        centres = np.where(low == high, low, degrees_of(centres))
+        centres[:, 0] += 360 * ((centres[:, 0] < 0) & (high[:, 0] > 180))
+    records["least"], records["centre"] = sums.least[present], centres
+    records["low"], records["high"] = low, high
+    return records
+
+
+@kernel
+def _add(rows: _Members, summed: Floats, start: int, sums: _Sums) -> None:
+    values, counts = rows.values, sums.counts
+    for row in range(len(values)):
+        code = rows.codes[row]
+        at = (code >> 2) + SKIPPED - start
+        if at < 0:
+            continue
+        if not counts[at, _SIZE]:
+            counts[at, _FIRST_ROW] = rows.numbers[row]
+            counts[at, _GROUP] = rows.groups[row] if len(rows.groups) else 0
+            for axis in range(values.shape[1]):
+                sums.least[at, axis] = sums.low[at, axis] = sums.high[at, axis] = values[row, axis]
+            for axis in range(summed.shape[1]):
+                sums.first[at, axis] = summed[row, axis]
+        counts[at, _SIZE] += 1
+        counts[at, _CORE_ROWS] += code & CORE
+        counts[at, _LOCATIONS] += (code & NEW_LOCATION) // NEW_LOCATION
+        if values[row, 0] <= sums.least[at, 0]:
+            _keep_least(values[row], sums.least[at])
+        for axis in range(values.shape[1]):
+            sums.low[at, axis] = min(sums.low[at, axis], values[row, axis])
+            sums.high[at, axis] = max(sums.high[at, axis], values[row, axis])
+        weight = rows.weights[row] if len(rows.weights) else 1.0
+        sums.weights[at] += weight
+        for axis in range(summed.shape[1]):
+            sums.offsets[at, axis] += weight * (summed[row, axis] - sums.first[at, axis])
+
+
+@inline
+def _keep_least(point: Floats, least: Floats) -> None:
+    smaller = False
+    for axis in range(len(point)):
+        if not smaller and point[axis] > least[axis]:
+            return
+        smaller |= point[axis] < least[axis]
+        least[axis] = point[axis]

@@ -1,0 +1,122 @@
+"""What a run may use: memory, threads, scratch files and the user's attention."""
+
+import os
+import tempfile
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import pairwise
+from typing import IO, Any, Self, TypeVar
+
+import numpy as np
+
+from shoal.engine.errors import ShoalError
+from shoal.engine.progress import Progress
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_LEAST_TASK_BYTES = 4 << 20
+_MOST_BLOCK_BYTES = 2 << 20
+
+
+class Workspace:
+    """Divides a memory budget, and runs tasks on threads.
+
+    A quarter of the budget holds data at rest (see `spill`) and half is for the task at hand. The
+    rest covers blocks in flight, the buffer pool and the allocator's waste. The budget decides
+    where data lives and how work is cut up, never what the result is.
+    """
+
+    def __init__(
+        self,
+        memory: int = 1 << 60,
+        threads: int | None = None,
+        scratch_dir: str | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        self.work_bytes = memory // 2
+        self.block_bytes = min(memory // 32, _MOST_BLOCK_BYTES)
+        self.pool_bytes = memory // 16
+        self.threads = threads or usable_cores()
+        self.progress = progress or Progress()
+        self.stop = np.zeros(1, np.int64)  # long kernels return early once this is set
+        self._free_bytes = memory // 4
+        self._scratch_dir = scratch_dir
+        self._lock = threading.RLock()  # a finaliser may release memory on a thread that holds it
+        self._thread = threading.local()
+        self._pool = ThreadPoolExecutor(self.threads, "shoal", self._mark_worker)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        self.stop[0] = 1
+        self._pool.shutdown(wait=failure is None, cancel_futures=True)
+
+    @property
+    def tasks(self) -> int:
+        """How many tasks may share `work_bytes` at once."""
+        return max(1, min(self.threads, self.work_bytes // _LEAST_TASK_BYTES))
+
+    @property
+    def batch_rows(self) -> int:
+        """How many rows of a few integers to work on at once, temporaries included."""
+        return max(1, min(self.work_bytes // 256, 1 << 20))
+
+    def reserve(self, size: int) -> bool:
+        """Claim memory for data at rest, if there is any left."""
+        with self._lock:
+            fits = size <= self._free_bytes
+            self._free_bytes -= size * fits
+            return fits
+
+    def release(self, size: int) -> None:
+        """Give back what `reserve` granted."""
+        with self._lock:
+            self._free_bytes += size
+
+    def scratch_file(self, owner: object) -> IO[bytes]:
+        """A nameless file that lasts as long as `owner`, so not even a crash leaves it behind."""
+        file = tempfile.TemporaryFile(dir=self._scratch_dir, prefix="shoal")  # noqa: SIM115
+        weakref.finalize(owner, file.raw.close)
+        return file
+
+    def map(self, task: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+        """Each item's result, in order, with at most `tasks` of them under way or waiting."""
+        if self._on_worker():
+            yield from map(task, items)
+            return
+        pending: deque[Future[Result]] = deque()
+        for item in items:
+            if len(pending) == self.tasks:
+                yield pending.popleft().result()
+            pending.append(self._pool.submit(task, item))
+        while pending:
+            yield pending.popleft().result()
+
+    def split(self, kernel: Callable[..., Result], count: int, grain: int, *args: Any) -> None:
+        """Call `kernel(first, last, *args)` on ranges of `count`, none far below `grain`."""
+        if count <= grain or self._on_worker():
+            kernel(0, count, *args)
+        else:
+            pieces = min(-(-count // grain), 8 * self.threads)
+            edges = [count * piece // pieces for piece in range(pieces + 1)]
+            for future in [self._pool.submit(kernel, *span, *args) for span in pairwise(edges)]:
+                future.result()
+        if self.stop[0]:
+            raise ShoalError("the run was stopped")
+
+    def _mark_worker(self) -> None:
+        self._thread.is_worker = True
+
+    def _on_worker(self) -> bool:
+        """Tasks run their own subtasks in line: waiting for the pool from inside could deadlock."""
+        return hasattr(self._thread, "is_worker")
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

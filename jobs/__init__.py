@@ -1,0 +1,1 @@
+"""Defining, running and refreshing a clustering."""

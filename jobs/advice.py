@@ -1,0 +1,52 @@
+"""Warnings about a result that is valid but probably not what was wanted."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from shoal.engine.blocks import Block
+from shoal.engine.features import Space
+from shoal.jobs.definition import Job
+
+_SWAMPING = 20  # times the spread of all the other features together
+_SAMPLED_ROWS = 10_000
+
+
+def about_outcome(job: Job, facts: dict[str, Any]) -> Iterator[str]:
+    rows, skipped, clusters, noise = (facts[k] for k in ("rows", "skipped", "clusters", "noise"))
+    if not rows:
+        cause = "no row meets the filter" if job.data.where else "the source has no rows"
+        yield f"Nothing to cluster: {cause}. The result is empty."
+    if skipped:
+        zeros = " or only zeros" * (job.algorithm.metric == "cosine")
+        yield (
+            f"Skipped {skipped:,} of {rows:,} rows for a missing value{zeros}; "
+            "their cluster is NULL."
+        )
+    if rows > skipped and not clusters:
+        yield "Every row is noise. Try a larger --eps or a smaller --min-samples."
+    if clusters == 1 and noise <= (rows - skipped) // 10:
+        rest = "Nearly every row" if noise else "Every row"
+        yield f"{rest} is in one cluster. Try a smaller --eps or a larger --min-samples."
+
+
+def about_scales(
+    space: Space, blocks: Iterable[Block], rows: int, columns: Sequence[str]
+) -> Iterator[str]:
+    """`columns` names the column of each feature."""
+    if space.on_globe or space.fit.scale is not None or len(set(columns)) < 2 or not rows:
+        return
+    step = max(1, rows * space.features // (2 * _SAMPLED_ROWS))
+    sample = space.scaled(np.concatenate([block.values[::step].copy() for block in blocks]))
+    sample = sample[~np.isnan(sample).any(axis=1)]
+    if len(sample) < 2:
+        return
+    spreads = sample.std(axis=0)
+    widest = columns[int(spreads.argmax())]
+    others = np.linalg.norm(spreads[np.array(columns) != widest])
+    if 0 < others * _SWAMPING < spreads.max():
+        yield (
+            f"Column {widest!r} spreads {spreads.max() / others:,.0f} times as far as the others, "
+            "so it alone decides the distances. Try --scale standard, or --log."
+        )

@@ -1,0 +1,61 @@
+"""The databases that clusterings live in, and what can be done with a clustering but run it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from shoal.storage import views
+from shoal.storage.address import Address, address_of
+from shoal.storage.catalog import Catalog, Entry
+
+
+@dataclass
+class Home:
+    source: Address
+    store: Address | None = None  # where results and catalog go, if not with the source
+    catalog_schema: str | None = None
+
+    def moved(self, store: Any, catalog_schema: str | None) -> "Home":
+        """With another store or schema, where one is given."""
+        address = self.store if store is None else address_of(store)
+        is_apart = address is not None and address.label != self.source.label
+        return Home(
+            self.source, address if is_apart else None, catalog_schema or self.catalog_schema
+        )
+
+    @contextmanager
+    def catalog(self, *, writes: bool) -> Iterator[Catalog]:
+        """The catalog, in a transaction."""
+        with (
+            (self.store or self.source).open() as store,
+            Catalog(store, self.catalog_schema) as catalog,
+            store.transaction(writes=writes),
+        ):
+            yield catalog
+
+    def entries(self) -> list[Entry]:
+        with self.catalog(writes=False) as catalog:
+            return catalog.entries()
+
+    def entry(self, typed: str) -> Entry:
+        with self.catalog(writes=False) as catalog:
+            return catalog.named(typed)
+
+    def largest_clusters(self, typed: str, limit: int | None) -> list[dict[str, Any]]:
+        with self.catalog(writes=False) as catalog:
+            return views.largest_clusters(catalog, catalog.named(typed), limit)
+
+    def drop(self, typed: str) -> None:
+        with self.catalog(writes=True) as catalog:
+            catalog.lock(catalog.named(typed).name)
+            views.drop(catalog, [catalog.named(typed)])
+
+    def uninstall(self) -> list[Entry]:
+        """Remove every clustering and the catalog. Returns the clusterings."""
+        with self.catalog(writes=True) as catalog:
+            catalog.lock(None)
+            entries = catalog.entries()
+            views.drop(catalog, entries)
+            catalog.uninstall()
+        return entries

@@ -1,0 +1,156 @@
+"""Matching a job's names to the database, and refusing it early if it could not finish."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from shoal.engine.errors import InputError
+from shoal.jobs.definition import Job
+from shoal.jobs.home import Home
+from shoal.storage import layout, views
+from shoal.storage.catalog import Catalog, Entry
+from shoal.storage.database import Database
+from shoal.storage.label_column import LabelColumn
+from shoal.storage.names import Name, relation_readings, spelled
+from shoal.storage.tables import Column, Selection, Table
+
+_MOST_COLUMNS = 500  # that are carried to the result
+
+
+@dataclass
+class Plan:
+    job: Job  # with every name spelled as it is stored
+    name: Name
+    selection: Selection
+    logged: tuple[Column, ...]
+    store_dialect: str | None  # None when the result goes beside the source
+    previous: Entry | None
+    label_column: LabelColumn | None = None
+    overwrites_column: bool = False  # the user has let Shoal fill a column of their own
+
+    def definition(self, home: Home) -> dict[str, Any]:
+        """What the catalog keeps."""
+        return {
+            "algorithm": self.job.algorithm.name,
+            "table": self.job.table,
+            "options": self.job.options,
+            "source": home.source.label if home.store else None,
+            "overwrites_column": self.overwrites_column,
+        }
+
+
+def make_plan(home: Home, job: Job, *, overwrite: bool) -> Plan:
+    with home.source.open() as source, source.transaction(writes=False):
+        selection = _selection(source, job)
+        logged = _columns(source, selection.table, job.data.log)
+        source.check_readable(selection)
+    for column in set(logged) - set(selection.features):
+        raise InputError(f"--log names {column.name!r}, which is not one of the features")
+
+    with home.catalog(writes=False) as catalog:
+        store = catalog.database
+        name = _result_name(catalog, job, selection, beside=home.store is None)
+        layout.check_names(store, selection)
+        store.check_writable(name, catalog.own_name(""))
+        views.in_the_way(catalog, name, overwrite=overwrite)
+        dialect = store.dialect if home.store else None
+        plan = Plan(job, name, selection, logged, dialect, catalog.entry(name))
+        has_result = home.store is None and views.shows_key(catalog, plan.previous, selection.key)
+
+    if job.data.write_column is not None:
+        with home.source.open() as source, source.transaction(writes=False):
+            _plan_column(source, plan, job.data.write_column, overwrite, has_result)
+    plan.job = _as_stored(plan)
+    return plan
+
+
+def _selection(source: Database, job: Job) -> Selection:
+    table, data = source.table(job.table), job.data
+    key, groups, keep, features = (
+        _columns(source, table, typed)
+        for typed in (data.key, data.group_by, data.keep, job.features)
+    )
+    key = key or table.key
+    needed = tuple(dict.fromkeys((key or features) + groups))
+    carried = tuple(dict.fromkeys(needed + keep))
+    if len(carried) > _MOST_COLUMNS:
+        raise InputError(
+            f"the result would carry {len(carried)} columns, and the most is {_MOST_COLUMNS}; "
+            "name a key, or keep fewer"
+        )
+    weight = None if data.weight is None else source.column(table, data.weight)
+    kept = len(carried) - len(needed)
+    return Selection(table, key, groups, carried, kept, features, weight, data.where)
+
+
+def _columns(source: Database, table: Table, typed: tuple[str, ...]) -> tuple[Column, ...]:
+    columns: dict[Column, None] = {}
+    for name in typed:
+        if (column := source.column(table, name)) in columns:
+            raise InputError(f"the column {column.name!r} is named twice")
+        columns[column] = None
+    return tuple(columns)
+
+
+def _result_name(catalog: Catalog, job: Job, selection: Selection, *, beside: bool) -> Name:
+    store, table = catalog.database, selection.table.name
+    wanted = [Name(None, f"{table.name}_{job.algorithm.name}")]
+    if job.data.name is not None:
+        wanted = relation_readings(job.data.name, folds=store.folds)
+    name = store.result_name(wanted[0], table.schema if beside else None)
+    for reading in wanted:  # a clustering that exists keeps its spelling
+        if entry := catalog.entry(Name(reading.schema or name.schema, reading.name)):
+            name = entry.name
+            break
+    store.check_length(name.name, spare=len(layout.CLUSTERS_SUFFIX))
+    for view in layout.Tables.views(name):
+        if beside and (found := store.find(view)) and found.name == table:
+            raise InputError(
+                f"the result would replace its own source, {table}; choose another name"
+            )
+    return name
+
+
+def _plan_column(
+    source: Database, plan: Plan, typed: str, overwrite: bool, has_result: bool
+) -> None:
+    plan.label_column = column = LabelColumn.resolve(source, plan.selection, typed, plan.name)
+    last = plan.previous.definition if plan.previous else {}
+    was_written = last.get("table") == str(plan.selection.table.name) and (
+        last["options"].get("write_column") == spelled(column.name)
+    )
+    plan.overwrites_column = was_written and last["overwrites_column"]
+    result = plan.name if has_result else None
+    if not (
+        plan.overwrites_column or column.is_own(source, was_written=was_written, result=result)
+    ):
+        if not overwrite:
+            raise InputError(
+                f"the column {column.name!r} exists and this clustering did not create it; "
+                "choose another, or fill it with --overwrite"
+            )
+        plan.overwrites_column = True
+
+
+def _as_stored(plan: Plan) -> Job:
+    """A refresh then finds the same objects, whatever the search path or the primary key is."""
+
+    def exactly(columns: tuple[Column, ...]) -> tuple[str, ...]:
+        return tuple(spelled(column.name) for column in columns)
+
+    selection, data = plan.selection, plan.job.data
+    features = exactly(selection.features)
+    data = replace(
+        data,
+        name=str(plan.name),
+        key=exactly(selection.key),
+        keep=exactly(selection.carried[len(selection.carried) - selection.kept :]),
+        group_by=exactly(selection.groups),
+        log=exactly(plan.logged),
+        weight=spelled(selection.weight.name) if selection.weight else None,
+        write_column=spelled(plan.label_column.name) if plan.label_column else None,
+    )
+    if data.columns:
+        data.columns = features
+    else:
+        data.lon, data.lat = features
+    return replace(plan.job, table=str(selection.table.name), data=data)

@@ -1,0 +1,233 @@
+"""One run of a job: table -> blocks -> features -> pages -> algorithm -> labels -> result."""
+
+import errno
+import logging
+import secrets
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from datetime import UTC, datetime
+from typing import Any
+
+import numpy as np
+
+from shoal.engine.access import Rows
+from shoal.engine.distinct import number_groups
+from shoal.engine.errors import InputError, ShoalError
+from shoal.engine.features import Fit, Space
+from shoal.engine.ids import Numbering
+from shoal.engine.labels import Labels
+from shoal.engine.progress import Progress
+from shoal.engine.spill import Vector
+from shoal.engine.summary import Summary, summarise
+from shoal.engine.workspace import Workspace
+from shoal.jobs import advice
+from shoal.jobs.definition import Job
+from shoal.jobs.home import Home
+from shoal.jobs.plan import Plan, make_plan
+from shoal.storage import layout, views
+from shoal.storage.catalog import Catalog, Entry
+from shoal.storage.extract import Extract
+from shoal.storage.paging import PageLimits, scratch_pages
+from shoal.storage.result_tables import ResultWriter
+
+
+def run(home: Home, job: Job, progress: Progress | None, *, overwrite: bool = False) -> Entry:
+    """Cluster a table, and publish the result."""
+    return _execute(home, job, progress, overwrite=overwrite, refreshes=None, refit=True)
+
+
+def refresh(
+    home: Home, typed: str, resources: dict[str, Any], progress: Progress | None, *, refit: bool
+) -> Entry:
+    """Run a stored definition again. `resources` override its own, for this run only."""
+    stored = home.entry(typed).definition
+    if stored["source"] is not None and home.store is None:
+        raise InputError(
+            f"{typed!r} clusters a table in {stored['source']}; "
+            "refresh it there, and give this database as --store"
+        )
+    if stored["source"] is None and home.store is not None:
+        raise InputError(
+            f"{typed!r} clusters a table in the store itself; refresh it without --store"
+        )
+    given = {name: value for name, value in resources.items() if value is not None}
+    job = Job.of(stored["table"], stored["algorithm"], stored["options"] | given)
+    return _execute(home, job, progress, overwrite=False, refreshes=stored, refit=refit)
+
+
+def _execute(
+    home: Home,
+    job: Job,
+    progress: Progress | None,
+    *,
+    overwrite: bool,
+    refreshes: dict[str, Any] | None,
+    refit: bool,
+) -> Entry:
+    started = time.perf_counter()
+    plan = make_plan(home, job, overwrite=overwrite)
+    try:
+        with Workspace(**asdict(job.resources), progress=progress) as workspace:
+            attempt = _Run(home, plan, workspace, started, overwrite, refreshes)
+            entry = attempt.execute(refit=refit)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise ShoalError(
+                f"cannot write scratch files: {error.strerror}; choose another --scratch-dir"
+            ) from error
+        raise
+    for warning in entry.facts["warnings"]:
+        logging.getLogger("shoal").warning("%s", warning)
+    return entry
+
+
+@dataclass
+class _Run:
+    home: Home
+    plan: Plan
+    workspace: Workspace
+    started: float
+    overwrite: bool
+    refreshes: dict[str, Any] | None  # the stored definition, when this is a refresh
+
+    def execute(self, *, refit: bool) -> Entry:
+        workspace, plan = self.workspace, self.plan
+        extract = self._read()
+        space, is_new_fit = self._space(extract, refit=refit)
+        labels = self._label(extract, space)
+        workspace.progress.stage("Summarising")
+        summary = summarise(workspace, space, extract, labels)
+        facts = self._facts(extract, space, summary)
+        fit = asdict(space.fit) if extract.rows > summary.skipped or not is_new_fit else None
+        with self.home.catalog(writes=True) as catalog:
+            entry, ids = self._publish(catalog, extract, labels, summary, fit, facts)
+        if plan.label_column is not None:
+            entry.facts["written"] = self._write_column(extract, labels, ids)
+        entry.facts["seconds"] = self._seconds
+        return entry
+
+    def _read(self) -> Extract:
+        plan, data = self.plan, self.plan.job.data
+        extract = Extract(self.workspace, plan.selection)
+        with self.home.source.open() as source:
+            extract.read(
+                source, plan.store_dialect, on_globe=bool(data.lon), strict=data.missing == "error"
+            )
+        basis = plan.previous and plan.previous.basis
+        same = basis and basis.features == [column.name for column in plan.selection.features]
+        extract.settle_widths(basis.widths if basis and same else [1] * len(extract.widths))
+        return extract
+
+    def _space(self, extract: Extract, *, refit: bool) -> tuple[Space, bool]:
+        """The space, and whether it was fitted to these rows."""
+        plan, job, widths = self.plan, self.plan.job, extract.widths
+        if job.data.lon and widths != [1, 1]:
+            raise InputError("a longitude or a latitude must be one number, not an array")
+        is_logged = np.repeat([column in plan.logged for column in plan.selection.features], widths)
+        logged, grouped = tuple(np.flatnonzero(is_logged).tolist()), bool(plan.selection.groups)
+        space = Space(sum(widths), job.algorithm.metric or "euclidean", logged, grouped)
+        if refit or plan.previous is None or plan.previous.fit is None:
+            return space.fitted(extract, job.data.scale, job.data.missing), True
+        if any(part and len(part) != space.features for part in plan.previous.fit.values()):
+            raise InputError("the number of features has changed; refresh with --refit")
+        return replace(space, fit=Fit(**plan.previous.fit)), False
+
+    def _label(self, extract: Extract, space: Space) -> Labels:
+        workspace, algorithm, rows = self.workspace, self.plan.job.algorithm, extract.rows
+        limits = PageLimits.within(workspace, rows, algorithm.bytes_per_row(space.axes))
+        pages = scratch_pages(workspace, self._prepared(extract, space), rows, space.axes, limits)
+        return algorithm.label(workspace, space, pages, rows, locations=True)
+
+    def _prepared(self, extract: Extract, space: Space) -> Iterator[Rows]:
+        groups = None
+        if space.grouped:
+            groups = number_groups(self.workspace, extract.group_digests, extract.rows)
+        start = 0
+        for block in extract:
+            yield space.prepare(
+                block, start, None if groups is None else groups.read(start, len(block))
+            )
+            start += len(block)
+
+    def _facts(self, extract: Extract, space: Space, summary: Summary) -> dict[str, Any]:
+        facts: dict[str, Any] = {
+            "rows": extract.rows,
+            "clusters": summary.records.rows,
+            "noise": summary.noise,
+            "skipped": summary.skipped,
+            "exact": True,
+            "mode": "full",
+        }
+        features = [column.name for column in self.plan.selection.features]
+        columns = np.repeat(features, extract.widths).tolist()
+        facts["warnings"] = [
+            *advice.about_outcome(self.plan.job, facts),
+            *advice.about_scales(space, extract, extract.rows, columns),
+        ]
+        return facts
+
+    def _publish(
+        self, catalog: Catalog, extract: Extract, labels: Labels, summary: Summary,
+        fit: dict[str, Any] | None, facts: dict[str, Any],
+    ) -> tuple[Entry, Vector]:  # fmt: skip
+        """Everything here is one transaction, so a failure at any point leaves no trace."""
+        name, selection = self.plan.name, self.plan.selection
+        catalog.lock(name)
+        catalog.install()
+        previous = catalog.entry(name)
+        if self.refreshes and (previous is None or previous.definition != self.refreshes):
+            raise ShoalError(f"{name} was dropped or redefined while it was being refreshed")
+        replaced = views.in_the_way(catalog, name, overwrite=self.overwrite)
+
+        token = secrets.token_hex(6)
+        tables = layout.Tables.of_result(catalog, token)
+        writer = ResultWriter(self.workspace, catalog.database, extract, tables)
+        writer.write_labels(labels)
+        basis, next_id = (previous.basis, previous.next_id) if previous else (None, 0)
+        numbering = Numbering(self.workspace, summary.records, labels.parts, next_id)
+        if basis is not None and summary.records.rows:
+            writer.pair(numbering, basis, layout.Tables.of_result(catalog, basis.result))
+        ids = numbering.finish()
+        writer.write_clusters(summary.records, ids)
+        if extract.rows > summary.skipped:  # an empty source may be in the middle of a reload
+            basis = writer.basis(token)
+
+        facts |= {
+            "sql": [catalog.for_people(view) for view in layout.Tables.views(name)],
+            "published": datetime.now(UTC).isoformat(timespec="seconds"),
+            "seconds": self._seconds,
+        }
+        definition = self.refreshes or self.plan.definition(self.home)
+        entry = Entry(name, definition, fit, token, basis, numbering.next_id, facts)
+        catalog.save(entry)
+        selects = (
+            layout.labels_view(selection, tables),
+            layout.clusters_view(selection, extract.widths, tables),
+        )
+        views.swap(
+            catalog,
+            name,
+            selects,
+            replaced,
+            (previous.results if previous else set()) - entry.results,
+        )
+        return entry, ids
+
+    def _write_column(self, extract: Extract, labels: Labels, ids: Vector) -> int:
+        column = self.plan.label_column
+        assert column is not None
+        self.workspace.progress.stage("Writing the column")
+        try:
+            with self.home.source.open() as source:
+                if self.home.store is None:
+                    return column.fill_from_view(source)
+                return column.fill_from_run(self.workspace, source, extract, labels, ids)
+        except ShoalError as error:
+            raise ShoalError(
+                f"{self.plan.name} is published, but column {column.name!r} is unchanged: {error}"
+            ) from error
+
+    @property
+    def _seconds(self) -> float:
+        return round(time.perf_counter() - self.started, 3)

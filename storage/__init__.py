@@ -1,0 +1,1 @@
+"""Source tables, pages, the catalog and results, in PostgreSQL and SQLite."""

@@ -1,0 +1,40 @@
+"""Where a database is: a PostgreSQL URL, a SQLite URL or path, or a SQLAlchemy engine."""
+
+import os
+import re
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from shoal.engine.errors import InputError
+from shoal.storage.database import Database
+
+
+class Address(Protocol):
+    """Connections are opened for a step of work and closed after it, so none sits idle."""
+
+    @property
+    def label(self) -> str:
+        """A spelling without any password, fit to print and to store."""
+
+    def open(self) -> AbstractContextManager[Database]:
+        """A connection. Within it, the driver's errors become Shoal's."""
+
+
+def address_of(target: Any) -> Address:
+    if hasattr(target, "raw_connection"):
+        scheme = target.dialect.name
+    elif isinstance(target, str | os.PathLike):
+        target = os.fspath(target)
+        url = re.match(r"([a-z][a-z0-9]*)(\+\w+)?://", target, re.IGNORECASE)
+        scheme = url[1].lower() if url else "sqlite"
+    else:
+        raise InputError("a database is a URL, the path of a SQLite file or a SQLAlchemy Engine")
+    if scheme in ("postgresql", "postgres"):
+        from shoal.storage.postgres.address import PostgresAddress
+
+        return PostgresAddress(target)
+    if scheme == "sqlite":
+        from shoal.storage.sqlite.address import SqliteAddress
+
+        return SqliteAddress(target)
+    raise InputError(f"Shoal works with PostgreSQL and SQLite, not with {scheme!r}")

@@ -1,0 +1,182 @@
+"""A source's rows, read once under one snapshot and kept in spools for the rest of the run."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from shoal.engine.arrays import Array, Ints
+from shoal.engine.blocks import Block, check
+from shoal.engine.errors import BadValue, InputError, brief
+from shoal.engine.labels import Labels
+from shoal.engine.spill import Spool
+from shoal.engine.workspace import Workspace
+from shoal.storage.database import Database
+from shoal.storage.numbers import NumberReader
+from shoal.storage.tables import Batch, Column, Selection, Sort, Values, as_list, first_null, take
+
+MOST_FEATURES = 16_384
+
+_SORTS = {int: Sort.INTEGER, float: Sort.REAL, str: Sort.TEXT, bytes: Sort.BLOB}
+
+
+@dataclass
+class Carried:
+    """A block of the columns that go from the source to the result untouched."""
+
+    columns: list[Values]
+
+    def __len__(self) -> int:
+        return len(self.columns[0])
+
+    @property
+    def nbytes(self) -> int:
+        return sum(
+            8 * len(values) + sum(map(sys.getsizeof, values))
+            if isinstance(values, list)
+            else values.nbytes
+            for values in self.columns
+        )
+
+
+class Extract:
+    """Iterating gives the `Block`s of numbers. `carried` has the matching blocks of keys."""
+
+    def __init__(self, workspace: Workspace, selection: Selection) -> None:
+        self.selection = selection
+        self.carried: Spool[Carried] = Spool(workspace)
+        self.columns = list(selection.carried)  # as they were read, which may differ in type
+        self.widths = [0] * len(selection.features)  # 0 where no value showed it
+        self.key_ascends = len(selection.key) == 1  # the key is one integer that only rises
+        self._workspace = workspace
+        self._blocks: Spool[Block] = Spool(workspace)
+        self._readers = [NumberReader(column.name) for column in selection.numeric]
+        self._early_widths: list[tuple[int, list[int]]] = []  # (first block, widths) as they grow
+        self._count = 0
+        self._last_key = -(2**63) - 1
+        self._types: list[set[type]] = [set() for _ in self.columns]
+
+    @property
+    def rows(self) -> int:
+        return self.carried.rows
+
+    @property
+    def feature_names(self) -> list[str]:
+        return _feature_names(self.selection.features, self.widths)
+
+    def read(self, source: Database, store: str | None, *, on_globe: bool, strict: bool) -> None:
+        """Read the rows, in types of the store's dialect. `strict` refuses missing values."""
+        self.columns = source.carried_as(self.selection.carried, store)
+        for batch in source.read(self._workspace, self.selection, self.columns):
+            self._check_keys(batch)
+            try:
+                block = self._block(batch)
+                weight = self._readers[-1].column
+                check(
+                    block, self.feature_names, weight, on_globe=on_globe, allow_missing=not strict
+                )
+            except BadValue as bad:
+                raise InputError(bad.located(self._describe(batch, bad.row))) from None
+            for seen, values in zip(self._types, batch.carried, strict=True):
+                if isinstance(values, list | np.ndarray):
+                    seen.update(map(type, values) if isinstance(values, list) else [int])
+            self._blocks.append(block)
+            self.carried.append(Carried(batch.carried))
+            self._count += 1
+            self._workspace.progress.advance(len(block))
+        self.columns = list(map(_as_seen, self.columns, self._types))
+
+    def settle_widths(self, known: Sequence[int]) -> None:
+        """Take `known` for the columns in which every value was missing."""
+        self.widths = [own or other for own, other in zip(self.widths, known, strict=True)]
+
+    def __iter__(self) -> Iterator[Block]:
+        changes, widths = dict(self._early_widths), self.widths
+        for number, block in enumerate(self._blocks):
+            widths = changes.get(number, widths)
+            yield block if widths == self.widths else self._widened(block, widths)
+
+    def group_digests(self) -> Iterator[Array]:
+        return (block.groups for block in self._blocks if block.groups is not None)
+
+    def labelled(self, labels: Labels) -> Iterator[tuple[list[Values], Ints]]:
+        """Each block of carried columns, with its rows' codes."""
+        start = 0
+        for block in self.carried:
+            yield block.columns, labels.codes.read(start, len(block))
+            start += len(block)
+
+    def _widened(self, block: Block, widths: list[int]) -> Block:
+        """A block from before some column's width was known."""
+        values = np.full((len(block), sum(self.widths)), np.nan)
+        values[:, np.repeat(np.array(widths) > 0, self.widths)] = block.values[
+            :, np.repeat(np.array(widths) > 0, np.maximum(widths, 1))
+        ]
+        return replace(block, values=values)
+
+    def _block(self, batch: Batch) -> Block:
+        columns = list(map(NumberReader.read, self._readers, batch.numeric))
+        columns = [c if c.shape[1] else np.full((len(c), 1), np.nan) for c in columns]
+        weights = None
+        if self.selection.weight is not None:
+            if columns[-1].shape[1] > 1:
+                raise InputError(f"the weight {self.selection.weight.name!r} must not be an array")
+            weights = columns.pop()[:, 0].astype(np.float64)
+        widths = [reader.width for reader in self._readers[: len(columns)]]
+        if widths != self.widths or not self._count:
+            self._early_widths.append((self._count, widths))
+            self.widths = widths
+        if sum(widths) > MOST_FEATURES:
+            raise InputError(f"there are {sum(widths):,} features; the most is {MOST_FEATURES:,}")
+        values = np.empty((len(columns[0]), sum(c.shape[1] for c in columns)))
+        np.concatenate(columns, axis=1, out=values)
+        values += 0.0  # so that -0.0 and 0.0 are one location
+        return Block(values, weights, None if batch.groups is None else _digests(batch.groups))
+
+    def _check_keys(self, batch: Batch) -> None:
+        for column, values in zip(self.selection.key, batch.carried, strict=False):
+            if (row := first_null(values)) is not None:
+                raise InputError(
+                    f"the key column {column.name!r} is NULL in row {self.rows + row + 1:,}; "
+                    "choose another key, or leave such rows out with a filter"
+                )
+        keys = batch.carried[0]
+        if self.key_ascends and isinstance(keys, np.ndarray):
+            self.key_ascends = self._last_key < int(keys[0]) and bool((keys[1:] > keys[:-1]).all())
+            self._last_key = int(keys[-1])
+        else:
+            self.key_ascends = False
+
+    def _describe(self, batch: Batch, row: int) -> str:
+        key = [
+            as_list(take(values, np.array([row])))[0]
+            for values in batch.carried[: len(self.selection.key)]
+        ]
+        return describe_key(self.selection.key, key) or f"row {self.rows + row + 1:,}"
+
+
+def describe_key(columns: Sequence[Column], values: Sequence[Any]) -> str:
+    return ", ".join(f"{c.name} = {brief(v)}" for c, v in zip(columns, values, strict=False))
+
+
+def _feature_names(columns: Sequence[Column], widths: Sequence[int]) -> list[str]:
+    return [
+        f"{column.name}[{place + 1}]" if width > 1 else column.name
+        for column, width in zip(columns, widths, strict=True)
+        for place in range(max(width, 1))
+    ]
+
+
+def _digests(groups: list[bytes] | list[str]) -> Array:
+    encoded = groups if isinstance(groups[0], bytes) else map(str.encode, groups)
+    digests = bytearray().join(map(xxhash.xxh3_128_digest, encoded))
+    return np.frombuffer(digests, "<i8").reshape(-1, 2)
+
+
+def _as_seen(column: Column, types: set[type]) -> Column:
+    """SQLite's declared types promise nothing, so go by the values."""
+    sorts = {_SORTS[each] for each in types if each in _SORTS}
+    return replace(column, sort=sorts.pop() if len(sorts) == 1 else Sort.ANY) if sorts else column

@@ -1,0 +1,133 @@
+"""Copying labels into a column of the source table."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from shoal.engine.errors import InputError
+from shoal.engine.labels import NOISE, SKIPPED, Labels, part_of
+from shoal.engine.spill import Vector
+from shoal.engine.workspace import Workspace
+from shoal.storage.database import Database
+from shoal.storage.extract import Extract
+from shoal.storage.layout import numbered
+from shoal.storage.names import Name, quote, readings
+from shoal.storage.tables import Column, Selection, Sort, Values
+
+
+@dataclass
+class LabelColumn:
+    """A column that Shoal adds carries a mark with the clustering's name."""
+
+    selection: Selection
+    name: str
+    clustering: Name
+
+    @classmethod
+    def resolve(
+        cls, source: Database, selection: Selection, typed: str, clustering: Name
+    ) -> "LabelColumn":
+        """The column that a user named, if labels could be written to it."""
+        table, found = selection.table, source.find_column(selection.table, typed)
+        name = found.name if found else readings(typed, folds=source.folds)[0]
+        if table.kind != "table":
+            raise InputError(f"labels cannot be written to {table.name}: it is a {table.kind}")
+        if not selection.key:
+            raise InputError(f"writing labels to {table.name} needs a key, and it has none")
+        if found in selection.carried + selection.numeric:
+            raise InputError(f"labels cannot be written to {name!r}: the clustering reads it")
+        source.check_length(name)
+        source.check_fillable(table, name)
+        return cls(selection, name, clustering)
+
+    def is_own(self, source: Database, *, was_written: bool, result: Name | None) -> bool:
+        """Whether the column is missing, or is Shoal's to fill.
+
+        Rebuilding a table copies the column and loses its mark. Then it is still Shoal's if it
+        holds nothing but the labels of the current `result`.
+        """
+        table = source.find(self.selection.table.name) or self.selection.table
+        column = source.find_column(table, quote(self.name))
+        if column is None or source.column_mark(table, column) == self._mark:
+            return True
+        strange = f"SELECT 1 FROM {table.name.sql} WHERE {self._column} IS NOT NULL"
+        if result is not None:
+            labels = self._from_view(result)
+            same = f"{self._same_key(source)} AND shoal_cluster = {self._column}"
+            strange += f" AND NOT EXISTS (SELECT 1 FROM {labels} WHERE {same})"
+        return was_written and not source.run(strange + " LIMIT 1")
+
+    def fill_from_view(self, source: Database) -> int:
+        """Returns how many rows changed."""
+        self._add(source)
+        with source.transaction(writes=True):
+            return self._update(source, self._from_view(self.clustering))
+
+    def fill_from_run(
+        self, workspace: Workspace, source: Database, extract: Extract, labels: Labels, ids: Vector
+    ) -> int:
+        """For a result in another database: the labels go through a temporary table."""
+        size = len(self.selection.key)
+
+        def batches() -> Iterator[list[Values]]:
+            for columns, codes in extract.labelled(labels):
+                clusters = part_of(codes)
+                members = np.flatnonzero(clusters > NOISE)
+                clusters[members] = ids.take(clusters[members])
+                yield [*columns[:size], clusters]
+
+        self._add(source)
+        staged = Name(source.temporary_schema, "shoal_labels")
+        columns = [*numbered(extract.columns[:size]), Column("cluster", Sort.INTEGER)]
+        with source.transaction(writes=True):
+            source.load(
+                workspace, staged, columns, batches(), key=size, ascends=extract.key_ascends
+            )
+            keys = [column.name for column in columns[:size]]
+            changed = self._update(source, _labels(staged, keys, f"nullif(cluster, {SKIPPED})"))
+            source.run(f"DROP TABLE {staged.sql}")
+        return changed
+
+    def _add(self, source: Database) -> None:
+        """In a transaction of its own, since it locks out readers until it commits."""
+        with source.transaction(writes=True):
+            table = source.table(self.selection.table.name.sql)
+            if source.find_column(table, quote(self.name)) is None:
+                source.patiently(lambda: source.add_column(table, self.name, self._mark))
+
+    def _update(self, source: Database, labels: str) -> int:
+        """A row that the result lacks, or that the filter now leaves out, gets NULL."""
+        update = f"UPDATE {self.selection.table.name.sql} SET {quote(self.name)} ="
+        matches = f"{self._same_key(source)} AND {self.selection.filter}"
+        statements = (
+            f"{update} shoal_cluster FROM {labels} "
+            f"WHERE {matches} AND {self._column} {source.differs} shoal_cluster",
+            f"{update} NULL WHERE {self._column} IS NOT NULL "
+            f"AND NOT EXISTS (SELECT 1 FROM {labels} WHERE {matches})",
+        )
+        return source.patiently(lambda: sum(map(source.change, statements)))
+
+    def _from_view(self, view: Name) -> str:
+        return _labels(view, [column.name for column in self.selection.key], "cluster")
+
+    def _same_key(self, source: Database) -> str:
+        return " AND ".join(
+            f"{source.cast(f'shoal_key{place}', column)} = "
+            f"{self.selection.table.name.sql}.{quote(column.name)}"
+            for place, column in enumerate(self.selection.key)
+        )
+
+    @property
+    def _column(self) -> str:
+        return f"{self.selection.table.name.sql}.{quote(self.name)}"
+
+    @property
+    def _mark(self) -> str:
+        return f"Labels of the Shoal clustering {self.clustering}"
+
+
+def _labels(relation: Name, key: list[str], cluster: str) -> str:
+    """A subquery whose column names cannot be mistaken for the source's in the user's filter."""
+    keys = ", ".join(f"r.{quote(name)} AS shoal_key{place}" for place, name in enumerate(key))
+    return f"(SELECT {keys}, {cluster} AS shoal_cluster FROM {relation.sql} AS r) AS shoal_result"

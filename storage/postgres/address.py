@@ -1,0 +1,87 @@
+"""Connecting to PostgreSQL, without ever printing or storing a password."""
+
+import re
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import Any
+from urllib.parse import quote
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from shoal.engine.errors import InputError, ShoalError
+from shoal.sql import statements
+from shoal.storage.postgres.database import PostgresDatabase
+
+_OLDEST_SERVER = 14
+# SQLSTATE prefixes: data, constraints, read-only, dependents, schemas, syntax and privileges,
+# unsupported features, limits, and errors raised by users' own functions.
+_USERS_FAULT = ("22", "23", "25006", "2B", "3F", "42", "0A", "54", "P0")
+_REFUSED = re.compile(r"does not exist|authentication failed|no password|pg_hba|permission denied")
+
+
+class PostgresAddress:
+    """Implements `address.Address`."""
+
+    def __init__(self, target: Any) -> None:
+        self._engine = None
+        if not isinstance(target, str):
+            self._engine = target if target.dialect.driver == "psycopg" else None
+            target = target.url.render_as_string(hide_password=False).replace(" ", "%20")
+        rest = target.split("://", 1)[1]
+        try:
+            # The parser's own messages quote the URL, and it would take part of such a password
+            # for a host, whose name is then printed.
+            if re.match(r"[^/@:]*:(?!\d*/[^@]*\?)[^@]*[@/].*@", rest):
+                raise ValueError
+            self._options: dict[str, Any] = conninfo_to_dict("postgresql://" + rest)
+        except (psycopg.Error, ValueError):
+            raise InputError(
+                "the PostgreSQL URL is not valid; in a password, write @ as %40, / as %2F, % as %25"
+            ) from None
+
+    @property
+    def label(self) -> str:
+        known = {key: quote(value, safe=",") for key, value in self._options.items()}
+        user, host, port, name = (known.get(key, "") for key in ("user", "host", "port", "dbname"))
+        return f"postgresql://{user}{'@' * bool(user)}{host}{':' * bool(port)}{port}/{name}"
+
+    @contextmanager
+    def open(self) -> Iterator[PostgresDatabase]:
+        try:
+            with closing(self._connect()) as connection:
+                yield PostgresDatabase(connection, self._connect)
+        except Exception as wrapped:
+            error = getattr(wrapped, "orig", wrapped)  # SQLAlchemy wraps the driver's errors
+            if not isinstance(error, psycopg.Error):
+                raise
+            raise _translated(error) from None
+
+    def _connect(self) -> psycopg.Connection[Any]:
+        connection: psycopg.Connection[Any]
+        if self._engine is None:
+            connection = psycopg.connect(**{"fallback_application_name": "shoal", **self._options})
+        else:  # taken out of the engine's pool for good, since its settings change here
+            pooled = self._engine.raw_connection()
+            connection = pooled.driver_connection
+            pooled.detach()
+            connection.rollback()
+        connection.autocommit, connection.prepare_threshold = True, None
+        if connection.info.server_version < _OLDEST_SERVER * 10_000:
+            connection.close()
+            raise InputError(f"Shoal needs PostgreSQL {_OLDEST_SERVER} or newer")
+        connection.execute(statements("postgres")["session"])
+        with suppress(psycopg.DataError):  # lets the server drop a killed run's work; Unix only
+            connection.execute("SET client_connection_check_interval = 1000")
+        return connection
+
+
+def _translated(error: psycopg.Error) -> ShoalError:
+    message = error.diag.message_primary or str(error).splitlines()[0]
+    if error.sqlstate is None:
+        is_users = isinstance(error, psycopg.DataError) or bool(_REFUSED.search(message))
+    else:
+        is_users = error.sqlstate.startswith(_USERS_FAULT)
+    if error.diag.message_detail:
+        message += f" ({'; '.join(error.diag.message_detail.splitlines())})"
+    return (InputError if is_users else ShoalError)(" ".join(message.split()))

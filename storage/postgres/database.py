@@ -1,0 +1,238 @@
+"""PostgreSQL's side of `storage.database.Database`."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, field
+from typing import cast
+
+import psycopg
+from psycopg import errors
+from psycopg.sql import quote as literal
+
+from shoal.engine.errors import InputError, ShoalError
+from shoal.engine.workspace import Workspace
+from shoal.storage.database import Database, Result, Row, duplicate_key
+from shoal.storage.names import Name, quote, readings, spelled
+from shoal.storage.postgres import writer
+from shoal.storage.postgres.reader import Connection, Reader
+from shoal.storage.postgres.types import PostgresColumn, definition
+from shoal.storage.tables import Batch, Column, Selection, Sort, Table, Values
+
+_KINDS = {
+    "r": "table", "p": "table", "v": "view", "m": "materialized view", "f": "foreign table",
+    "S": "sequence", "c": "type",
+}  # fmt: skip
+_SCHEMA_MARK = "Shoal's catalog and results"
+
+
+@dataclass(frozen=True)
+class _Table(Table):
+    oid: int = field(compare=False)
+    has_ranges: bool  # it can be read by ctid
+    estimate: int = field(compare=False)  # of its rows; 0 if there is none
+
+
+class PostgresDatabase(Database):
+    dialect = "postgres"
+    alchemy_url = "postgresql+psycopg://"
+    folds = True
+    name_bytes = 63
+    differs = "IS DISTINCT FROM"
+    temporary_schema = "pg_temp"
+
+    def __init__(self, connection: Connection, connect: Callable[[], Connection]) -> None:
+        super().__init__(connection)
+        self._connect = connect
+
+    def _begin(self, *, writes: bool) -> None:
+        self.run("BEGIN ISOLATION LEVEL READ COMMITTED" + ("" if writes else " READ ONLY"))
+
+    def _briefly(self, action: Callable[[], Result]) -> Result:
+        """The wait is shorter than deadlock detection's, so a deadlock's victim is always Shoal."""
+        with self.savepoint():
+            self.run("SET LOCAL lock_timeout = 200")
+            result = action()
+            self.run("SET LOCAL lock_timeout = DEFAULT")
+            return result
+
+    def _is_busy(self, error: Exception) -> bool:
+        return isinstance(error, errors.LockNotAvailable | errors.DeadlockDetected)
+
+    def _stream(self, sql: str) -> Iterator[Row]:
+        yield from self.connection.cursor().stream(sql, binary=True)
+
+    def same_name(self, name: str) -> str:
+        return name
+
+    def find(self, name: Name) -> _Table | None:
+        for oid, schema, kind, has_ranges, estimate in self.query("relation", **name._asdict()):
+            rows = self.query("columns", oid=oid)
+            columns = tuple(PostgresColumn.described(*row[:-1]) for row in rows)
+            places = {row[-1]: column for row, column in zip(rows, columns, strict=True) if row[-1]}
+            key = tuple(places[place] for place in sorted(places))
+            kind = _KINDS.get(kind, "index")
+            return _Table(Name(schema, name.name), kind, columns, key, oid, has_ranges, estimate)
+        return None
+
+    def relations(self) -> list[str]:
+        rows = self.query("relations")
+        return [str(Name(None if visible else schema, name)) for schema, name, visible in rows]
+
+    def own_name(self, catalog_schema: str | None, name: str) -> Name:
+        schema = readings(catalog_schema or "shoal", folds=True)[0]
+        self.check_length(schema)
+        return Name(schema, name)
+
+    def result_name(self, name: Name, beside: str | None) -> Name:
+        schema = name.schema or beside or self.query("session_facts")[0][1]
+        if schema is None or not self.query("schema", schema=schema):
+            raise InputError(
+                f"there is no schema {schema or 'on the search path'!r} for the result"
+            )
+        return Name(schema, name.name)
+
+    def check_readable(self, selection: Selection) -> None:
+        if selection.where is not None:
+            for where in (selection.where + "\n", selection.filter):  # both parse: it is balanced
+                sql = f"SELECT FROM {selection.table.name.sql} WHERE {where} LIMIT 0"
+                try:
+                    self.connection.execute(sql, binary=True)  # binary allows one statement only
+                except errors.InsufficientPrivilege:
+                    raise
+                except (psycopg.ProgrammingError, psycopg.DataError) as error:
+                    raise InputError(f"the filter is wrong: {error.diag.message_primary}") from None
+        self.run(Reader(selection, self.carried_as(selection.carried, None)).query + " LIMIT 0")
+
+    def carried_as(self, columns: Sequence[Column], store: str | None) -> list[Column]:
+        def survives(column: PostgresColumn) -> bool:
+            elsewhere = store == self.dialect and column.is_builtin
+            return column.is_portable and (store is None or elsewhere)
+
+        typed = cast(Sequence[PostgresColumn], columns)
+        return [column if survives(column) else PostgresColumn.plain(column) for column in typed]
+
+    def read(
+        self, workspace: Workspace, selection: Selection, carried: Sequence[Column]
+    ) -> Iterator[Batch]:
+        """The lock comes before the snapshot, or a TRUNCATE between them would read as no rows."""
+        reader, name = Reader(selection, carried), selection.table.name
+        in_ranges = cast(_Table, selection.table).has_ranges and reader.suits_ranges
+        with self.transaction(writes=False):
+            if in_ranges:
+                self.run("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+            self.run("SET LOCAL max_parallel_workers_per_gather = 0")
+            self.run(
+                f"LOCK {name.sql} IN ACCESS SHARE MODE" if in_ranges else reader.query + " LIMIT 0"
+            )
+            table = self.find(name)
+            if table is None or table != selection.table:
+                raise ShoalError(f"{name} was altered as the run began; try again")
+            workspace.progress.stage("Reading", None if selection.where else table.estimate or None)
+            if in_ranges:
+                ((pages,),) = self.query("pages", oid=table.oid)
+                yield from reader.ranges(workspace, self.connection, self._connect, pages)
+            else:
+                yield from reader.stream(self.connection, workspace.block_bytes)
+
+    def check_writable(self, result: Name, own: Name) -> None:
+        ((role, _, may_add_schemas, is_read_only),) = self.query("session_facts")
+        elsewhere = "or keep the result in another database with --store"
+        if is_read_only:
+            raise InputError(
+                f"the database is read-only for {role}; connect as a writer, {elsewhere}"
+            )
+        for schema, other in (
+            (result.schema, "--name schema.name"),
+            (own.schema, "--catalog-schema"),
+        ):
+            found = self.query("schema", schema=schema)
+            if not (found[0][0] if found else may_add_schemas):
+                what = "in" if found else "the"
+                raise InputError(
+                    f"permission denied: {role} cannot create {what} schema {spelled(str(schema))};"
+                    f" grant that, choose another with {other}, {elsewhere}"
+                )
+
+    def lock(self, key: str, *, shared: bool = False) -> None:
+        self.query("lock", key=f"shoal {key}", shared=shared)
+
+    def make_schema(self, schema: str | None) -> None:
+        if schema and not self.query("schema", schema=schema):
+            self.run(f"CREATE SCHEMA {quote(schema)}")
+            self.run(f"COMMENT ON SCHEMA {quote(schema)} IS {literal(_SCHEMA_MARK)}")
+
+    def drop_schema(self, schema: str | None) -> None:
+        if schema and self.query("schema", schema=schema)[0][1] == _SCHEMA_MARK:
+            with suppress(errors.DependentObjectsStillExist), self.savepoint():
+                self.run(f"DROP SCHEMA {quote(schema)}")
+
+    def load(
+        self, workspace: Workspace, name: Name, columns: Sequence[Column],
+        batches: Iterable[list[Values]], *, key: int, ascends: bool = False,
+    ) -> Row | None:  # fmt: skip
+        self.run(f"CREATE TABLE {name.sql} ({', '.join(map(definition, columns))})")
+        if any(column.is_loose for column in columns):
+            writer.copy_text(self.connection, name, batches)
+        else:
+            writer.copy_binary(workspace, self.connection, name, batches)
+        if key:
+            listed = ", ".join(quote(column.name) for column in columns[:key])
+            try:
+                with self.savepoint():
+                    self.run(f"CREATE UNIQUE INDEX ON {name.sql} ({listed})")
+            except errors.UniqueViolation:
+                return duplicate_key(self, name, listed)
+        return None
+
+    def replace_view(self, name: Name, select: str) -> None:
+        with suppress(errors.InvalidTableDefinition), self.savepoint():
+            self.run(f"CREATE OR REPLACE VIEW {name.sql} AS {select}")
+            return
+        # A column has gone or changed its type. DROP refuses, by name, if users' views need this.
+        grants = self._grants(name)
+        self.run(f"DROP VIEW {name.sql}")
+        self.run(f"CREATE VIEW {name.sql} AS {select}")
+        for grantee in {grant[0] for grant in self._grants(name)}:  # from default privileges
+            self.run(f"REVOKE ALL ON {name.sql} FROM {grantee}")
+        for grantee, privilege, is_grantable, column in grants:
+            privilege += f" ({quote(column)})" if column else ""
+            passing = " WITH GRANT OPTION" * is_grantable
+            with suppress(errors.UndefinedColumn), self.savepoint():
+                self.run(f"GRANT {privilege} ON {name.sql} TO {grantee}{passing}")
+
+    def _grants(self, name: Name) -> list[Row]:
+        return self.query("grants", oid=self._oid(name))
+
+    def _oid(self, name: Name) -> int:
+        return next((row[0] for row in self.query("relation", **name._asdict())), 0)
+
+    def view_reads(self, view: Name, table: Name) -> bool:
+        return bool(self.query("view_reads", view=self._oid(view), table=self._oid(table)))
+
+    def keeping_views(self) -> AbstractContextManager[None]:
+        return nullcontext()  # the server refuses by itself
+
+    def column_mark(self, table: Table, column: Column) -> str | None:
+        mark: str | None = self.query(
+            "column_facts", oid=self._oid(table.name), column=column.name
+        )[0][3]
+        return mark
+
+    def check_fillable(self, table: Table, name: str) -> None:
+        ((owns, may_update, is_free, _),) = self.query(
+            "column_facts", oid=self._oid(table.name), column=name
+        )
+        if self.query("session_facts")[0][3] or not (owns if may_update is None else may_update):
+            verb = "add" if may_update is None else "update"
+            raise InputError(f"permission denied: cannot {verb} column {name!r} of {table.name}")
+        for column in cast(Sequence[PostgresColumn], table.columns):
+            is_number = column.sort in (Sort.INTEGER, Sort.REAL) or column.base == "numeric"
+            if column.name == name and not (is_free and is_number):
+                raise InputError(f"column {name!r} cannot hold labels: they are integers or NULL")
+
+    def add_column(self, table: Table, name: str, mark: str) -> None:
+        self.run(f"ALTER TABLE {table.name.sql} ADD COLUMN {quote(name)} bigint")
+        self.run(f"COMMENT ON COLUMN {table.name.sql}.{quote(name)} IS {literal(mark)}")
+
+    def cast(self, sql: str, column: Column) -> str:
+        return f"{sql}::{column.type}"

@@ -1,0 +1,148 @@
+"""Writing a run's two tables, and comparing them with the last run's."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from shoal.engine.arrays import Array, Floats, Ints
+from shoal.engine.errors import InputError
+from shoal.engine.ids import Numbering, position_of
+from shoal.engine.labels import Labels, is_core, part_of
+from shoal.engine.shuffle import sort_records
+from shoal.engine.spill import Spool, Vector, rebatched
+from shoal.engine.summary import record_type
+from shoal.engine.workspace import Workspace
+from shoal.storage.catalog import Basis
+from shoal.storage.database import Database
+from shoal.storage.extract import Extract, describe_key
+from shoal.storage.layout import Tables, figures, numbered
+from shoal.storage.tables import Column, Sort, Values, take
+
+
+@dataclass
+class ResultWriter:
+    workspace: Workspace
+    store: Database
+    extract: Extract
+    tables: Tables
+
+    def basis(self, token: str) -> Basis:
+        """What the next run needs to know to pair its clusters with these."""
+        selection = self.extract.selection
+        key = self.extract.columns[: len(selection.key)]
+        return Basis(
+            token,
+            [column.name for column in key],
+            [column.type or column.sort.value for column in key],
+            [column.name for column in selection.features],
+            self.extract.widths,
+        )
+
+    def write_labels(self, labels: Labels) -> None:
+        """Building the index is also what proves the key unique."""
+        extract, progress, is_small = self.extract, self.workspace.progress, labels.parts < 2**31
+        part = Column("part", Sort.SMALL_INTEGER if is_small else Sort.INTEGER)
+
+        def batches() -> Iterator[list[Values]]:
+            progress.stage("Writing labels", extract.rows)
+            for columns, codes in extract.labelled(labels):
+                yield [*columns, part_of(codes).astype("i4" if is_small else "i8"), is_core(codes)]
+                progress.advance(len(codes))
+            progress.stage("Publishing")
+
+        key = extract.selection.key
+        columns = [*numbered(extract.columns), part, Column("core", Sort.BOOLEAN)]
+        repeated = self.store.load(
+            self.workspace, self.tables.labels, columns, batches(),
+            key=len(key), ascends=extract.key_ascends,
+        )  # fmt: skip
+        if repeated is not None:
+            raise InputError(
+                f"the key is not unique: more than one row has {describe_key(key, repeated)}"
+            )
+
+    def pair(self, numbering: Numbering, old: Basis, old_tables: Tables) -> None:
+        """Let the written clusters take over the ids of an earlier result's."""
+        new = self.basis("")
+        if new.key and len(new.key) == len(old.key) and self._same(new.key, old.key):
+            numbering.pair_by_keys(self._overlaps(new, old, old_tables))
+        if new.widths == old.widths and self._same(new.features, old.features):
+            numbering.pair_by_position(self._positions(old_tables))
+
+    def write_clusters(self, records: Spool[Array], ids: Vector) -> None:
+        selection = self.extract.selection
+        shown = figures(selection.features, self.extract.widths)
+        places = [selection.carried.index(column) for column in selection.groups]
+
+        def batches() -> Iterator[list[Values]]:
+            for batch, groups in self._with_groups(records, places):
+                position = position_of(batch).astype("<f8", order="C")
+                yield [
+                    batch["part"], ids.take(batch["part"]), *groups,
+                    *(figure.values(batch) for figure in shown),
+                    position.view(f"V{position[0].nbytes}").ravel(),
+                ]  # fmt: skip
+
+        columns = [
+            Column("part", Sort.INTEGER),
+            Column("cluster", Sort.INTEGER),
+            *numbered([self.extract.columns[place] for place in places]),
+            *(Column(f"f{place}", figure.sort) for place, figure in enumerate(shown)),
+            Column("position", Sort.BLOB),
+        ]
+        self.store.load(
+            self.workspace, self.tables.clusters, columns, batches(), key=1, ascends=not places
+        )
+
+    def _same(self, names: Sequence[str], others: Sequence[str]) -> bool:
+        return list(map(self.store.same_name, names)) == list(map(self.store.same_name, others))
+
+    def _overlaps(self, new: Basis, old: Basis, old_tables: Tables) -> Iterator[Ints]:
+        """Blocks of (old id, part, shared keys). The database joins them, and spills if it must."""
+        same_key = " AND ".join(
+            f"o.c{place} = n.c{place}" if mine == theirs
+            else f"CAST(o.c{place} AS text) = CAST(n.c{place} AS text)"
+            for place, (mine, theirs) in enumerate(zip(new.key_types, old.key_types, strict=True))
+        )  # fmt: skip
+        pairs = (
+            "SELECT o.part AS old_part, n.part, count(*) AS shared "
+            f"FROM {self.tables.labels.sql} n JOIN {old_tables.labels.sql} o ON {same_key} "
+            "WHERE o.part >= 0 AND n.part >= 0 GROUP BY o.part, n.part"
+        )
+        sql = (
+            f"SELECT c.cluster, p.part, p.shared FROM ({pairs}) p "
+            f"JOIN {old_tables.clusters.sql} c ON c.part = p.old_part"
+        )
+        return map(np.array, self.store.batches(sql, self._batch_rows))
+
+    def _positions(self, tables: Tables) -> Iterator[Floats]:
+        sql = f"SELECT cluster, position FROM {tables.clusters.sql}"
+        for rows in self.store.batches(sql, self._batch_rows):
+            ids, positions = zip(*rows, strict=True)
+            matrix = np.frombuffer(b"".join(positions), "<f8").reshape(len(ids), -1)
+            yield np.column_stack([ids, matrix])
+
+    @property
+    def _batch_rows(self) -> int:
+        """Of clusters, as Python objects."""
+        return max(1, self.workspace.block_bytes // (64 * sum(self.extract.widths) + 128))
+
+    def _with_groups(
+        self, records: Spool[Array], places: list[int]
+    ) -> Iterator[tuple[Array, list[Values]]]:
+        """Batches of records, with the group columns of each cluster's first row."""
+        if not places:
+            yield from ((batch, []) for batch in rebatched(records, self._batch_rows))
+            return
+        words = (batch.view(np.uint64).reshape(len(batch), -1) for batch in records)
+        by_first_row = rebatched(sort_records(self.workspace, words), self._batch_rows)
+        blocks, start, end = iter(self.extract.carried), 0, 0
+        for sorted_words in by_first_row:
+            batch = sorted_words.view(record_type(sum(self.extract.widths))).ravel()
+            while len(batch):
+                while end <= batch["first_row"][0]:
+                    block = next(blocks)
+                    start, end = end, end + len(block)
+                here, batch = np.split(batch, [np.searchsorted(batch["first_row"], end)])
+                yield here, [take(block.columns[p], here["first_row"] - start) for p in places]

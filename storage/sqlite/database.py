@@ -1,0 +1,181 @@
+"""SQLite's side of `storage.database.Database`."""
+
+import os
+import re
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from shoal.engine.errors import InputError
+from shoal.engine.workspace import Workspace
+from shoal.storage.database import Database, Result, Row
+from shoal.storage.names import Name, lower, quote
+from shoal.storage.sqlite import bulk
+from shoal.storage.tables import Batch, Column, Selection, Sort, Table, Values
+
+_PREFIX = "shoal_"
+_ROWID_NAMES = ("rowid", "_rowid_", "oid")
+_AFFINITIES = {"int": Sort.INTEGER, "char|clob|text": Sort.TEXT, "real|floa|doub": Sort.REAL}
+
+
+class SqliteDatabase(Database):
+    dialect = "sqlite"
+    alchemy_url = "sqlite://"
+    folds = False
+    name_bytes = 1000
+    differs = "IS NOT"
+    temporary_schema = "temp"
+
+    def __init__(self, connection: sqlite3.Connection, path: Path) -> None:
+        super().__init__(connection)
+        self._path = path
+
+    def _begin(self, *, writes: bool) -> None:
+        """Take the lock at once, so that nothing after can find the file busy.
+
+        Under WAL, EXCLUSIVE is the same as IMMEDIATE. Without WAL, a writer that shares the file
+        with a reader cannot write its cache out, and would hold the whole result in memory.
+        """
+        if writes:
+            self.patiently(lambda: self.run("BEGIN EXCLUSIVE"))
+        else:
+            self.run("BEGIN")
+            self.patiently(lambda: self.run("PRAGMA schema_version"))
+
+    def _briefly(self, action: Callable[[], Result]) -> Result:
+        return action()
+
+    def _is_busy(self, error: Exception) -> bool:
+        return getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
+
+    def _stream(self, sql: str) -> Iterator[Row]:
+        yield from self.connection.execute(sql)
+
+    def same_name(self, name: str) -> str:
+        return lower(name)
+
+    def find(self, name: Name) -> Table | None:
+        found = self.query("relation", name=name.name)
+        if not found or lower(name.schema or "main") != "main":
+            return None
+        ((stored, kind, _),) = found
+        rows = self.query("columns", name=stored)
+        columns = tuple(Column(row[0], _declared_sort(row[1])) for row in rows)
+        places = {row[2]: column for row, column in zip(rows, columns, strict=True) if row[2]}
+        key = tuple(places[place] for place in sorted(places))
+        if not key and kind == "table":
+            taken = {lower(column.name) for column in columns}
+            key = tuple(Column(n, Sort.INTEGER) for n in _ROWID_NAMES if n not in taken)[:1]
+        return Table(Name(None, stored), kind, columns, key)
+
+    def find_column(self, table: Table, typed: str) -> Column | None:
+        found, name = super().find_column(table, typed), lower(typed.strip('"'))
+        if found is None and name in _ROWID_NAMES and table.kind == "table":
+            return Column(name, Sort.INTEGER)
+        return found
+
+    def relations(self) -> list[str]:
+        return [name for name, _ in self.query("relations")]
+
+    def own_name(self, catalog_schema: str | None, name: str) -> Name:
+        if catalog_schema is not None:
+            raise InputError("a catalog schema is for PostgreSQL: SQLite has no schemas")
+        return Name(None, _PREFIX + name)
+
+    def result_name(self, name: Name, beside: str | None) -> Name:
+        if lower(name.schema or "main") != "main":
+            raise InputError(f"SQLite has no schema {name.schema!r}")
+        if lower(name.name).startswith((_PREFIX, "sqlite_")):
+            raise InputError(f"the name {name.name!r} has a reserved prefix; choose another name")
+        return Name(None, name.name)
+
+    def check_readable(self, selection: Selection) -> None:
+        if selection.where is not None:
+            for where in (selection.where + "\n", selection.filter):  # both parse: it is balanced
+                try:
+                    self.run(f"SELECT 1 FROM {selection.table.name.sql} WHERE {where} LIMIT 0")
+                except sqlite3.Error as error:
+                    raise InputError(f"the filter is wrong: {error}") from None
+
+    def carried_as(self, columns: Sequence[Column], store: str | None) -> list[Column]:
+        return [replace(column, is_loose=True) for column in columns]
+
+    def read(
+        self, workspace: Workspace, selection: Selection, carried: Sequence[Column]
+    ) -> Iterator[Batch]:
+        with self.transaction(writes=False):
+            yield from bulk.read(self, workspace, selection)
+
+    def check_writable(self, result: Name, own: Name) -> None:
+        paths = (self._path, self._path.parent)
+        if self._path.exists() and not all(os.access(path, os.W_OK) for path in paths):
+            raise InputError(f"{self._path} is read-only; keep the result elsewhere with a store")
+
+    def lock(self, key: str, *, shared: bool = False) -> None:
+        """A writer has the whole file already."""
+
+    def make_schema(self, schema: str | None) -> None:
+        """There are no schemas."""
+
+    def drop_schema(self, schema: str | None) -> None:
+        """There are no schemas."""
+
+    def load(
+        self, workspace: Workspace, name: Name, columns: Sequence[Column],
+        batches: Iterable[list[Values]], *, key: int, ascends: bool = False,
+    ) -> Row | None:  # fmt: skip
+        return bulk.load(self, name, columns, batches, key, ascends)
+
+    def replace_view(self, name: Name, select: str) -> None:
+        self.run(f"DROP VIEW IF EXISTS {name.sql}")
+        self.run(f"CREATE VIEW {name.sql} AS {select}")
+
+    def view_reads(self, view: Name, table: Name) -> bool:
+        found = self.query("relation", name=view.name)
+        return any(kind == "view" and table.sql in sql for _, kind, sql in found)
+
+    @contextmanager
+    def keeping_views(self) -> Iterator[None]:
+        """SQLite tracks no dependencies, so try every view before and after."""
+        working = {name for name, works in self._views().items() if works}
+        yield
+        broken = [name for name, works in self._views().items() if name in working and not works]
+        if broken:
+            raise InputError(f"this would break the views {', '.join(broken)}; change them first")
+
+    def _views(self) -> dict[str, bool]:
+        views = {name: True for name, kind in self.query("relations") if kind == "view"}
+        for name in views:
+            try:
+                self.run(f"EXPLAIN SELECT * FROM {quote(name)} /* {os.urandom(4).hex()} */")
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode != sqlite3.SQLITE_ERROR:
+                    raise
+                views[name] = False
+        return views
+
+    def column_mark(self, table: Table, column: Column) -> str | None:
+        ((_, _, sql),) = self.query("relation", name=table.name.name)
+        found = re.search(
+            re.escape(quote(column.name)) + r' INTEGER CONSTRAINT "((?:[^"]|"")+)"', sql
+        )
+        return found[1].replace('""', '"') if found else None
+
+    def check_fillable(self, table: Table, name: str) -> None:
+        self.check_writable(table.name, table.name)
+        for stored, _, _, is_fixed in self.query("columns", name=table.name.name):
+            if lower(stored) == lower(name) and is_fixed:
+                raise InputError(
+                    f"column {stored!r} cannot hold labels: it is NOT NULL or generated"
+                )
+
+    def add_column(self, table: Table, name: str, mark: str) -> None:
+        column = f"{quote(name)} INTEGER CONSTRAINT {quote(mark)} DEFAULT NULL"
+        self.run(f"ALTER TABLE {table.name.sql} ADD COLUMN {column}")
+
+
+def _declared_sort(declared: str) -> Sort:
+    matching = (sort for words, sort in _AFFINITIES.items() if re.search(words, declared, re.I))
+    return next(matching, Sort.ANY)

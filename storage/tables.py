@@ -1,0 +1,106 @@
+"""What both databases say about their tables, and the form in which rows move."""
+
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from shoal.engine.arrays import Array, Ints
+from shoal.storage.names import Name
+
+
+class Sort(Enum):
+    """The kinds of value that both databases have."""
+
+    INTEGER = "integer"
+    SMALL_INTEGER = "small integer"  # of 32 bits
+    REAL = "real"
+    BOOLEAN = "boolean"
+    TEXT = "text"
+    BLOB = "blob"
+    VECTOR = "vector"
+    ANY = "any"
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    sort: Sort
+    type: str | None = None  # PostgreSQL's name for it
+    is_loose: bool = field(default=False, kw_only=True)  # its values come as Python objects
+
+
+@dataclass(frozen=True)
+class Table:
+    """A table or a view."""
+
+    name: Name
+    kind: str  # "table", "view" and so on, as DROP spells it
+    columns: tuple[Column, ...]
+    key: tuple[Column, ...]  # the primary key, or SQLite's rowid, or nothing
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What a run reads from its source."""
+
+    table: Table
+    key: tuple[Column, ...]
+    groups: tuple[Column, ...]
+    carried: tuple[Column, ...]  # copied to the result; the key comes first
+    kept: int  # how many of them, at the end, are there only because the user asked
+    features: tuple[Column, ...]
+    weight: Column | None
+    where: str | None
+
+    @property
+    def numeric(self) -> tuple[Column, ...]:
+        return self.features if self.weight is None else (*self.features, self.weight)
+
+    @property
+    def filter(self) -> str:
+        """The line break ends any comment that the user's SQL ends with."""
+        return "TRUE" if self.where is None else f"({self.where}\n)"
+
+
+class Encoded(Protocol):
+    """A column of values that are still in a database's own encoding."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def __len__(self) -> int: ...
+
+    def take(self, rows: Ints) -> "Encoded": ...
+
+    def tolist(self) -> list[Any]: ...
+
+    def first_null(self) -> int | None: ...
+
+
+Values = Array | list[Any] | Encoded  # one column of a block of rows
+
+
+class Batch(NamedTuple):
+    """Consecutive rows, as a database hands them over."""
+
+    carried: list[Values]
+    numeric: list[Array | list[Any]]  # a list still has to be parsed
+    groups: list[bytes] | list[str] | None  # equal exactly when the rows' groups are
+
+
+def as_list(values: Values) -> list[Any]:
+    return values if isinstance(values, list) else values.tolist()
+
+
+def take(values: Values, rows: Ints) -> Values:
+    if isinstance(values, list):
+        return [values[row] for row in rows.tolist()]
+    return values[rows] if isinstance(values, np.ndarray) else values.take(rows)
+
+
+def first_null(values: Values) -> int | None:
+    if isinstance(values, list):
+        return values.index(None) if None in values else None
+    return None if isinstance(values, np.ndarray) else values.first_null()

@@ -1,0 +1,93 @@
+"""The views that users read: whose they are, swapping them to a new result, and dropping them."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from shoal.engine.errors import InputError
+from shoal.storage.catalog import Catalog, Entry
+from shoal.storage.layout import Tables
+from shoal.storage.names import Name
+from shoal.storage.tables import Column, Table
+
+
+def in_the_way(catalog: Catalog, name: Name, *, overwrite: bool) -> list[Table]:
+    """The user's relations that a result of this name would replace. Refuses unless allowed to."""
+    store, entry = catalog.database, catalog.entry(name)
+    found = [store.find(view) for view in Tables.views(name) if view not in _own(catalog, entry)]
+    for table in filter(None, found):
+        for other in catalog.entries():
+            if table.name in Tables.views(other.name) and table.name in _own(catalog, other):
+                raise InputError(
+                    f"{table.name} belongs to the clustering {other.name}; choose another name"
+                )
+        if not overwrite:
+            raise InputError(
+                f"the {table.kind} {table.name} exists and Shoal did not create it; "
+                "choose another name, or replace it with --overwrite"
+            )
+    return list(filter(None, found))
+
+
+def swap(
+    catalog: Catalog, name: Name, selects: tuple[str, str], replaced: list[Table], old: set[str]
+) -> None:
+    """Point the views at a new result, and drop what they replace and the `old` results."""
+    store = catalog.database
+
+    def attempt() -> None:
+        for table in replaced:
+            store.run(f"DROP {table.kind} {table.name.sql}")
+        for view, select in zip(Tables.views(name), selects, strict=True):
+            store.replace_view(view, select)
+        _drop_results(catalog, old)
+
+    with store.keeping_views():
+        store.patiently(attempt)
+
+
+def drop(catalog: Catalog, entries: list[Entry]) -> None:
+    """Drop clusterings, but not a relation that a user has put in a view's place."""
+    store = catalog.database
+
+    def attempt() -> None:
+        for entry in entries:
+            for view in _own(catalog, entry):
+                store.run(f"DROP VIEW {view.sql}")
+            _drop_results(catalog, entry.results)
+            catalog.delete(entry.name)
+
+    with store.keeping_views():
+        store.patiently(attempt)
+
+
+def largest_clusters(catalog: Catalog, entry: Entry, limit: int | None) -> list[dict[str, Any]]:
+    """Rows of `<name>_clusters`, by falling size."""
+    view = Tables.views(entry.name).clusters
+    if view not in _own(catalog, entry):
+        raise InputError(f"the view {view} was dropped or replaced; refresh the clustering")
+    first = "" if limit is None else f" LIMIT {limit:d}"
+    cursor = catalog.database.connection.execute(
+        f"SELECT * FROM {view.sql} ORDER BY size DESC, cluster{first}"
+    )
+    names = [column[0] for column in cursor.description]
+    return [dict(zip(names, row, strict=True)) for row in cursor]
+
+
+def shows_key(catalog: Catalog, entry: Entry | None, key: Sequence[Column]) -> bool:
+    """Whether a clustering's labels can be looked up by these columns."""
+    view = entry and entry.name in _own(catalog, entry) and catalog.database.find(entry.name)
+    return isinstance(view, Table) and {c.name for c in key} <= {c.name for c in view.columns}
+
+
+def _own(catalog: Catalog, entry: Entry | None) -> list[Name]:
+    """A clustering's views, as far as they are still the ones that Shoal made."""
+    if entry is None:
+        return []
+    pairs = zip(Tables.views(entry.name), Tables.of_result(catalog, entry.result), strict=True)
+    return [view for view, table in pairs if catalog.database.view_reads(view, table)]
+
+
+def _drop_results(catalog: Catalog, tokens: Iterable[str]) -> None:
+    for token in tokens:
+        for table in Tables.of_result(catalog, token):
+            catalog.database.run(f"DROP TABLE IF EXISTS {table.sql}")

@@ -1,0 +1,61 @@
+"""Promise 5: peak memory is at most the budget and 300 MB, for any row count and density."""
+
+import json
+
+from tests.databases import SHOAL
+from tests.measure import run_measured
+
+BUDGET, ALLOWANCE = 16, 300
+
+
+def fill(db, rows, columns):
+    """Table t, with columns computed from the row's number i."""
+    numbers = f"generate_series(0::bigint, {rows - 1}) AS n(i)" if db.is_postgres else "n"
+    prefix = f"WITH RECURSIVE n(i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM n LIMIT {rows})"
+    prefix = "" if db.is_postgres else prefix
+    db.sql(f"CREATE TABLE t AS {prefix} SELECT i AS id, {columns} FROM {numbers}")
+
+
+def measured(db, command, *arguments):
+    """The facts of a command that stayed inside the budget."""
+    words = [*SHOAL, *command.split(), db.url, *arguments, "--memory", f"{BUDGET}MB", "--json"]
+    outcome = run_measured(words)
+    assert outcome.megabytes <= BUDGET + ALLOWANCE
+    return json.loads(outcome.output)
+
+
+def run(db, *arguments):
+    return measured(db, "run dbscan", "t", "--key", "id", "--name", "r", *arguments)
+
+
+def test_one_neighbourhood_of_the_whole_table(db):
+    fill(db, 200_000, "i / 500 * 0.001 AS x, i % 500 * 0.001 AS y")
+    facts = run(db, "--columns", "x,y", "--eps", 1, "--min-samples", 5)
+    assert (facts["clusters"], facts["noise"]) == (1, 0)
+    assert db.sql("SELECT size, core_rows, locations FROM r_clusters") == [(200_000,) * 3]
+
+
+def test_a_count_that_needs_every_tile(db):
+    fill(db, 150_000, "i % 2 * 0.9 AS x")
+    db.sql("INSERT INTO t VALUES (-1, 1.8)")
+    run(db, "--columns", "x", "--eps", 1, "--min-samples", 150_001)
+    assert db.sql("SELECT size, core_rows, locations FROM r_clusters") == [(150_001, 75_000, 3)]
+
+
+def test_millions_of_rows_in_a_million_clusters_and_groups(db):
+    fill(db, 2_400_000, "i % 2 AS x, i * 0.0 AS y, i / 2 * 7919 % 1200007 AS g")
+    assert (
+        run(db, "--columns", "x,y", "--group-by", "g", "--eps", 1, "--min-samples", 2)["clusters"]
+        == 1_200_000
+    )
+    db.sql("DELETE FROM t WHERE id < 10")
+    kept = db.sql("SELECT id, cluster FROM r WHERE id BETWEEN 10 AND 99 ORDER BY id")
+    assert measured(db, "refresh", "r")["clusters"] == 1_199_995
+    assert db.sql("SELECT id, cluster FROM r WHERE id < 100 ORDER BY id") == kept
+
+
+def test_wide_kept_values(db):
+    filler = "repeat('n', 100000)" if db.is_postgres else "printf('%.100000c', 'n')"
+    fill(db, 4000, f"i AS x, {filler} AS note")
+    assert run(db, "--columns", "x", "--keep", "note", "--eps", 1, "--min-samples", 2)["noise"] == 0
+    assert db.sql("SELECT length(note) FROM r WHERE id = 7") == [(100_000,)]
