@@ -10,6 +10,14 @@ from shoal.engine.errors import BadValue
 from shoal.engine.options import LARGEST
 
 
+class _Missing:
+    def __str__(self) -> str:
+        return "NULL, NaN or infinity"
+
+
+_MISSING = _Missing()
+
+
 @dataclass
 class Block:
     """Consecutive source rows in their own units."""
@@ -58,4 +66,4 @@ def _refuse(wrong: Mask, values: Floats, names: Sequence[str], problem: str) -> 
     if wrong.any():
         row, column = divmod(int(wrong.argmax()), wrong.shape[1])
         value = float(values[row, column])
-        raise BadValue(names[column], row, "NULL or NaN" if np.isnan(value) else value, problem)
+        raise BadValue(names[column], row, value if np.isfinite(value) else _MISSING, problem)

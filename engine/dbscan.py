@@ -10,7 +10,6 @@ tile and one chunk of its halo per task. With one tile the pages are read once; 
 times: to solve each tile, to stitch the seams, and to put the labels in source order.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -91,9 +90,11 @@ class Dbscan:
         sets = SpilledSets(Vector(workspace, parts))
         for batch in rebatched(pairs, workspace.batch_rows):
             sets.unite(batch)
+        sets.flatten()
 
         labels = Labels(Vector(workspace, source_rows), parts)
-        scatter(workspace, self._numbered(codes, sets), labels.codes)
+        numbered = workspace.map(lambda tile: self._numbered(tile, codes, sets), tiles)
+        scatter(workspace, numbered, labels.codes)
         return labels
 
     def _only_tile(self, tile: range, source_rows: int) -> Labels:
@@ -176,14 +177,13 @@ class Dbscan:
         codes.write(start, own)
         return size
 
-    def _numbered(self, codes: Vector, sets: SpilledSets) -> Iterator[Ints]:
-        """Blocks of (source row, final code)."""
-        for tile in self.pages.tiles:
-            numbers = self.pages.read(tile).numbers
-            own = codes.read(self._start(tile), len(numbers))
-            parts = part_of(own)
-            parts[parts > NOISE] = sets.find(parts[parts > NOISE])
-            yield np.column_stack([numbers, with_parts(own, parts)])
+    def _numbered(self, tile: range, codes: Vector, sets: SpilledSets) -> Ints:
+        """The (source row, final code) of each of a tile's rows."""
+        numbers = self.pages.read(tile).numbers
+        own = codes.read(self._start(tile), len(numbers))
+        parts = part_of(own)
+        parts[parts > NOISE] = sets.roots(parts[parts > NOISE])
+        return np.column_stack([numbers, with_parts(own, parts)])
 
     def _index(self, points: Floats, box: Box) -> Any:
         frame = frame_for(self.ball, box, grouped=self.grouped)

@@ -106,6 +106,16 @@ class SpilledSets:
             roots[climbing] -= steps
         return roots
 
+    def flatten(self) -> None:
+        """Point every member straight at its root."""
+        for start, steps in self._above.windows():
+            members = start + np.flatnonzero(steps)
+            self._above.put(members, members - self.find(members))
+
+    def roots(self, members: Ints) -> Ints:
+        """`find` in one step, for flattened sets. It writes nothing, so threads may share it."""
+        return members - self._above.take(members)
+
     def unite(self, pairs: Ints) -> None:
         """Join the sets of each pair."""
         roots, local = np.unique(self.find(pairs.ravel()), return_inverse=True)

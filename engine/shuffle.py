@@ -58,10 +58,10 @@ def by_range(
 
 
 def scatter(workspace: Workspace, pairs: Iterable[Ints], into: Vector) -> None:
-    """Store blocks of (position, value) pairs, in any order, with one write per range."""
-    span = max(1, len(into) if into.resident is not None else workspace.work_bytes // 16)
+    """Fill a new vector from blocks of (position, value) pairs, with one write per range."""
+    span = max(1, workspace.work_bytes // 16)
     for start, blocks in by_range(workspace, pairs, 0, len(into), span):
-        window = into.read(start, span)
+        window = np.zeros(min(span, len(into) - start), into.dtype)
         for block in blocks:
             window[block[:, 0] - start] = block[:, 1]
         into.write(start, window)

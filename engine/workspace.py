@@ -85,13 +85,14 @@ class Workspace:
         return file
 
     def map(self, task: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-        """Each item's result, in order, with at most `tasks` of them under way or waiting."""
+        """Each item's result, in order, with at most `tasks` of them under way."""
         if self._on_worker():
             yield from map(task, items)
             return
         pending: deque[Future[Result]] = deque()
+        spare = self.tasks == self.threads  # one queued task keeps the threads from idling
         for item in items:
-            if len(pending) == self.tasks:
+            if len(pending) == self.tasks + spare:
                 yield pending.popleft().result()
             pending.append(self._pool.submit(task, item))
         while pending:

@@ -74,7 +74,7 @@ def scratch_pages(
     if not spool.rows:
         return OnePage(_no_rows(axes))
     spreads = np.ptp(sample(spool, min(limits.tile, 1000))[:, :axes], axis=0)
-    widest = np.sort(np.argsort(-spreads, kind="stable")[: MOST_AXES])
+    widest = np.sort(np.argsort(-spreads, kind="stable")[:MOST_AXES])
     tiles = divide(workspace, spool, limits.tile, lambda few, n: plan_split(few, widest, n))
     del spool
 

@@ -115,9 +115,10 @@ def test_sets(workspace, rng):
     pairs, sets = rng.integers(3000, size=(2000, 2)), SpilledSets(Vector(workspace, 3000))
     for batch in np.array_split(pairs, 20):
         sets.unite(batch)
+    sets.flatten()
     _, expected = csgraph.connected_components(coo_matrix((np.ones(2000), pairs.T), (3000, 3000)))
     assert (
-        np.unique(sets.find(np.arange(3000)), return_inverse=True)[1].tolist() == expected.tolist()
+        np.unique(sets.roots(np.arange(3000)), return_inverse=True)[1].tolist() == expected.tolist()
     )
 
 

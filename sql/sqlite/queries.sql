@@ -9,3 +9,10 @@ SELECT name, type FROM sqlite_master WHERE type IN ('table', 'view');
 -- name: columns
 -- A relation's columns, generated ones included, and each one's place in the primary key.
 SELECT name, type, pk, "notnull" OR hidden FROM pragma_table_xinfo(:name) WHERE hidden <> 1;
+
+-- name: packable
+-- Whether a table is an ordinary one with rowids that `_rowid_` names, in a UTF-8 file.
+SELECT (SELECT encoding FROM pragma_encoding) = 'UTF-8' AND rootpage > 0
+       AND NOT EXISTS (SELECT 1 FROM pragma_index_info(:name))  -- it has rows if WITHOUT ROWID
+       AND NOT EXISTS (SELECT 1 FROM pragma_table_xinfo(:name) WHERE lower(name) = '_rowid_')
+FROM sqlite_master WHERE type = 'table' AND name = :name;

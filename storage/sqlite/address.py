@@ -34,7 +34,7 @@ class SqliteAddress:
         else:
             url = re.fullmatch(r"sqlite(?:\+\w+)?:///?(?:file:)?([^?]*).*", target, re.I | re.S)
             self._path = Path(unquote(url[1]) if url else target).expanduser()
-        if self._engine is None or not re.search("memory|^file:", str(target.url)):
+        if self._engine is None or not re.search("^:memory:$|^file:", str(self._path)):
             self._check_exists()
         self._path = self._path.resolve()
 

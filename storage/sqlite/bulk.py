@@ -2,15 +2,17 @@
 
 import json
 import sqlite3
+import struct
 import sys
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 
+from shoal.engine.arrays import Array
 from shoal.engine.workspace import Workspace
 from shoal.storage.database import Database, Row, duplicate_key
 from shoal.storage.names import Name, quote
@@ -26,26 +28,77 @@ _TYPES = {
 }
 _VALUES_PER_STATEMENT = 999
 _MOST_ROWS_PER_FETCH = 1024
+_MOST_ARGUMENTS = 100
 
 
 def read(database: Database, workspace: Workspace, selection: Selection) -> Iterator[Batch]:
-    """One statement, whose values are fetched into a flat list and sliced into columns."""
+    """A plain table of numbers is read packed, for as long as that works; the rest row by row."""
     table = selection.table.name.sql
     # Qualified, because SQLite reads an unknown "name" as a string.
-    fields = [f"{table}.{quote(c.name)}" for c in (*selection.carried, *selection.numeric)]
-    if selection.groups:
-        fields.append(" || ',' || ".join(_identity(database, table, c) for c in selection.groups))
+    carried = [f"{table}.{quote(column.name)}" for column in selection.carried]
+    numeric = [f"{table}.{quote(column.name)}" for column in selection.numeric]
+    identities = [_identity(database, table, column) for column in selection.groups]
     workspace.progress.stage("Reading")
-    sql = f"SELECT {', '.join(fields)} FROM {table} WHERE {selection.filter}"
-    carried, numeric, width = len(selection.carried), len(selection.numeric), len(fields)
+    rest = selection.filter
+    if _suits_packing(database, selection):
+        start = yield from _packed(database, workspace.block_bytes, table, carried, numeric)
+        if start is None:
+            return
+        rest = f"_rowid_ >= {start}"
+
+    fields = carried + numeric + [" || ',' || ".join(identities)] * bool(identities)
+    sql = f"SELECT {', '.join(fields)} FROM {table} WHERE {rest}"
     with closing(database.connection.execute(sql)) as cursor:
-        while values := _fetch(cursor, width, 4 * workspace.block_bytes):
-            columns = [values[field::width] for field in range(width)]
+        while values := _fetch(cursor, len(fields), 4 * workspace.block_bytes):
+            columns = [values[field :: len(fields)] for field in range(len(fields))]
             yield Batch(
-                list(map(_compact, columns[:carried])),
-                list(columns[carried : carried + numeric]),
-                columns[-1] if selection.groups else None,
+                list(map(_compact, columns[: len(carried)])),
+                list(columns[len(carried) : len(carried) + len(numeric)]),
+                columns[-1] if identities else None,
             )
+
+
+def _suits_packing(database: Database, selection: Selection) -> bool:
+    """Blobs pass through group_concat whole only in UTF-8, and a filter may prefer an index."""
+    return (
+        not (selection.where or selection.groups)
+        and all(column.sort is Sort.INTEGER for column in selection.carried)
+        and len(selection.carried + selection.numeric) <= _MOST_ARGUMENTS
+        and database.query("packable", name=selection.table.name.name) == [(1,)]
+    )
+
+
+def _packed(
+    database: Database, size: int, table: str, carried: list[str], numeric: list[str]
+) -> Generator[Batch, None, int | None]:
+    """Ranges of rowids, each as one blob that `struct` packs with no Python code per row.
+
+    Packing refuses any value but an integer key and a number. Then this returns the first rowid
+    that is still to be read.
+    """
+    record = struct.Struct("=" + "q" * len(carried) + "d" * len(numeric))
+    database.connection.create_function("shoal_pack", -1, record.pack)
+    fields = ", ".join([*carried, *(f"coalesce({field}, 9e999)" for field in numeric)])
+    step, start = max(1, size // record.size), -(2**63)
+    while True:
+        rows = f"FROM {table} WHERE _rowid_ >= {start}"
+        following = database.run(f"SELECT _rowid_ {rows} ORDER BY 1 LIMIT 1 OFFSET {step}")
+        rows += f" AND _rowid_ < {following[0][0]}" if following else ""
+        try:
+            ((blob,),) = database.run(
+                f"SELECT CAST(group_concat(shoal_pack({fields}), '') AS BLOB) {rows}"
+            )
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_ERROR:
+                raise
+            return start
+        if blob:
+            columns = np.frombuffer(blob, np.int64).reshape(-1, record.size // 8).T
+            keys, numbers = columns[: len(carried)], columns[len(carried) :].view(np.float64)
+            yield Batch([key.copy() for key in keys], list(numbers), None)
+        if not following:
+            return None
+        start = following[0][0]
 
 
 def _fetch(cursor: sqlite3.Cursor, width: int, size: int) -> list[Any]:
@@ -108,14 +161,26 @@ def load(
 def _insert(connection: sqlite3.Connection, name: Name, batch: list[Values]) -> None:
     """Hundreds of rows to a statement."""
     width = len(batch)
-    values: list[Any] = [None] * (width * len(batch[0]))
+    cells = np.empty((len(batch[0]), width), np.int64 if all(map(_is_whole, batch)) else object)
     for field, column in enumerate(batch):
-        is_vector = isinstance(column, np.ndarray) and column.ndim == 2
-        values[field::width] = map(json.dumps, as_list(column)) if is_vector else as_list(column)
-    row, step = f"({','.join('?' * width)})", max(1, _VALUES_PER_STATEMENT // width) * width
-    whole = len(values) // step * step
-    insert = f"INSERT INTO {name.sql} VALUES "
-    pieces = (values[start : start + step] for start in range(0, whole, step))
-    connection.executemany(insert + ",".join([row] * (step // width)), pieces)
-    rest = (values[start : start + width] for start in range(whole, len(values), width))
-    connection.executemany(insert + row, rest)
+        cells[:, field] = _bindable(column)
+    step = max(1, _VALUES_PER_STATEMENT // width)
+    whole = len(cells) // step * step
+    insert, row = f"INSERT INTO {name.sql} VALUES ", f"({','.join('?' * width)})"
+    for sql, rows in (
+        (insert + ",".join([row] * step), cells[:whole].reshape(-1, step * width)),
+        (insert + row, cells[whole:]),
+    ):
+        connection.executemany(sql, map(np.ndarray.tolist, rows))
+
+
+def _is_whole(values: Values) -> bool:
+    return isinstance(values, np.ndarray) and values.dtype.kind in "ib"
+
+
+def _bindable(values: Values) -> Array:
+    """Booleans become integers, which the driver binds much faster, and vectors become JSON."""
+    if isinstance(values, np.ndarray) and _is_whole(values):
+        return values.astype(np.int64, copy=False)
+    is_vector = isinstance(values, np.ndarray) and values.ndim == 2
+    return np.fromiter(map(json.dumps, as_list(values)) if is_vector else as_list(values), object)

@@ -1,0 +1,1 @@
+"""Shoal against its peers, in one run on one machine."""

@@ -1,0 +1,24 @@
+"""`python -m benchmarks [SECTION ...]` prints a Markdown table of time, peak memory and ratio."""
+
+import sys
+
+from benchmarks import dbscan_runs
+from benchmarks.bench import Bench, print_header
+
+SECTIONS = {
+    section.__name__: section
+    for section in (
+        dbscan_runs.arrays,
+        dbscan_runs.postgis,
+        dbscan_runs.commands,
+        dbscan_runs.groups,
+        dbscan_runs.start,
+    )
+}
+
+if not set(sys.argv[1:]) <= set(SECTIONS):
+    sys.exit(f"The sections are: {' '.join(SECTIONS)}")
+print_header()
+with Bench() as bench:
+    for name in sys.argv[1:] or SECTIONS:
+        SECTIONS[name](bench)

@@ -1,0 +1,106 @@
+"""What the benchmarks share: databases with tables in them, timing, and the table of figures."""
+
+import sys
+import time
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import shoal
+from benchmarks.workloads import towns
+from tests.databases import SHOAL, Db
+from tests.measure import Measured, run_measured
+from tests.server import running_server
+
+CONTESTANTS = [sys.executable, Path(__file__).with_name("contestants.py")]
+KINDS = ("PostgreSQL", "SQLite")
+
+
+class Bench(ExitStack):
+    def __init__(self):
+        super().__init__()
+        self.folder = Path(self.enter_context(TemporaryDirectory(prefix="shoal-bench-")))
+        self._databases, self._tables = {}, set()
+
+    @cached_property
+    def server(self):
+        """With PostgreSQL's default settings."""
+        return self.enter_context(running_server("-c fsync=on"))
+
+    def database(self, kind):
+        if kind not in self._databases:
+            if kind == "PostgreSQL":
+                self.server.as_superuser("CREATE DATABASE bench OWNER analyst")
+                self.server.as_superuser("ALTER SCHEMA public OWNER TO analyst", "bench")
+            url = self.server.url("bench") if kind == "PostgreSQL" else self.folder / "bench.db"
+            self._databases[kind] = Db(url)
+        return self._databases[kind]
+
+    def towns(self, kind, rows):
+        """(database, name) of a table of id, x and y."""
+        db, name = self.database(kind), f"towns{rows}"
+        if (kind, name) not in self._tables:
+            self._tables.add((kind, name))
+            self.load(db, name, towns(rows))
+        return db, name
+
+    def load(self, db, name, points):
+        key = "bigint" if db.is_postgres else "integer"
+        db.table(name, f"id {key} PRIMARY KEY, x double precision, y double precision")
+        for start in range(0, len(points), 500_000):
+            block = points[start : start + 500_000]
+            db.insert(name, zip(range(start, len(points)), *block.T.tolist(), strict=False))
+        db.sql(f"VACUUM (FREEZE, ANALYZE) {name}" if db.is_postgres else "ANALYZE")
+
+    def has_postgis(self):
+        db = self.database("PostgreSQL")
+        if not db.sql("SELECT FROM pg_available_extensions WHERE name = 'postgis'"):
+            print("PostGIS is missing (Debian: postgresql-15-postgis-3)", file=sys.stderr)
+            return False
+        self.server.as_superuser("CREATE EXTENSION IF NOT EXISTS postgis", "bench")
+        return True
+
+    def settle(self, db):
+        """Finish earlier writes, so that they are not charged to the next contestant."""
+        if db.is_postgres:
+            self.server.as_superuser("CHECKPOINT")
+
+    def best(self, db, attempt, before=lambda: None, times=3):
+        results = []
+        for _ in range(times):
+            before()
+            self.settle(db)
+            results.append(attempt())
+        return min(results)
+
+    def first_run(self, db, table, options, times=3):
+        """The whole command, in a database where Shoal is not installed yet."""
+        words = [*SHOAL, "run", "dbscan", db.url, table, "--name", "r", *options.split()]
+        return self.best(db, lambda: run_measured(words), shoal.connect(db.url).uninstall, times)
+
+
+def timed(action):
+    """For work that happens in a server or in this process, whose memory is not measured."""
+    start = time.perf_counter()
+    action()
+    return Measured(time.perf_counter() - start, 0, "", "")
+
+
+def print_header():
+    print("| Work | Shoal | Peak | Against | Time | Peak | Speed-up | Target |")
+    print("|---|--:|--:|---|--:|--:|--:|---|", flush=True)
+
+
+def report(work, ours, peer="", theirs=None, target=""):
+    def cells(measured):
+        digits = 1 if measured.seconds >= 10 else 2 if measured.seconds >= 0.1 else 4
+        peak = f"{measured.megabytes:,.0f} MB" if measured.megabytes else ""
+        return f"{measured.seconds:.{digits}f} s | {peak}"
+
+    against = f"{cells(theirs)} | {theirs.seconds / ours.seconds:.2f}x" if theirs else " | | "
+    print(f"| {work} | {cells(ours)} | {peer} | {against} | {target} |", flush=True)
+
+
+def size(rows):
+    return f"{rows // 10**6}M" if rows >= 10**6 else f"{rows:,}"
