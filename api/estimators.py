@@ -10,7 +10,7 @@ from shoal.engine import algorithms
 from shoal.engine.arrays import Floats, Ints
 from shoal.engine.blocks import Block, check
 from shoal.engine.errors import InputError, suggestion
-from shoal.engine.labels import NOISE, SKIPPED, is_core, part_of
+from shoal.engine.labels import NOISE, PART_STEP, SKIPPED, is_core
 from shoal.engine.options import option, parsed, values_of, whole
 from shoal.engine.workspace import Workspace
 
@@ -106,10 +106,10 @@ def _cluster(
     check(block, names, "sample_weight", on_globe=space.on_globe, allow_missing=False)
     pages = OnePage(space.prepare(block, 0))
     labels = algorithm.label(workspace, space, pages, len(values), locations=False)
-    records = summarise(workspace, space, [block], labels).records
+    records = summarise(workspace, space, [block], labels, shapes=False).records
     ids = Numbering(workspace, records, labels.parts, 0).finish().read(0, labels.parts)
     codes = labels.codes.read(0, len(values))
-    return np.append(ids, [NOISE] * -SKIPPED)[part_of(codes)], codes
+    return np.append([NOISE] * -SKIPPED, ids).repeat(PART_STEP).take(codes), codes
 
 
 def _matrix(X: ArrayLike) -> Floats:

@@ -98,8 +98,8 @@ class Neighbours(Protocol):
     ball: Ball
     order: Ints  # for each sorted row, its position in what this was made from
 
-    def select(self, mask: Mask) -> Self:
-        """The chosen rows alone."""
+    def select(self, mask: Mask, *, is_last_use: bool = False) -> Self:
+        """The chosen rows alone. On its last use, this object may give them its memory."""
 
     def alike(self, points: Floats) -> Self:
         """Other rows, which lie within a ball's radius of these rows' box."""

@@ -48,7 +48,7 @@ class BoxTree:
         workspace.split(_fill_leaves, leaves, 1 << 10, tree, points, self.order)
         _enclose(tree)
 
-    def select(self, mask: Mask) -> Self:
+    def select(self, mask: Mask, *, is_last_use: bool = False) -> Self:
         rows = np.flatnonzero(mask)
         chosen = self.alike(np.ascontiguousarray(self._tree.blocks[rows // WIDE, :, rows % WIDE]))
         chosen.order = rows[chosen.order]

@@ -25,7 +25,7 @@ from shoal.engine.workspace import Workspace
 _MOST_AXES = 3
 _MOST_CELLS_PER_AXIS = 2**32
 _MARGIN = 2.0**-16  # shrinks cells by more than rounding can misplace a row on such an axis
-_ROW_GRAIN = 1 << 16
+_ROW_GRAIN = 1 << 18
 _CELL_GRAIN = 1 << 12
 
 
@@ -98,12 +98,12 @@ class Cells:
         count = _find_cells(keys, size, starts)
         return cls(workspace, ball, frame, order, _closed(coords, keys, starts, count, size))
 
-    def select(self, mask: Mask) -> Self:
+    def select(self, mask: Mask, *, is_last_use: bool = False) -> Self:
         grid, order = self._grid, np.flatnonzero(mask)
         room = min(len(order), self._count)
         keys, starts = np.empty(room + NARROW, np.int64), np.empty(room + 1, np.int64)
-        coords = _padded(len(grid.coords), len(order))
-        self._workspace.split(_take, len(order), _ROW_GRAIN, grid.coords, order, coords)
+        coords = grid.coords if is_last_use else _padded(len(grid.coords), len(order))
+        _take(grid.coords, order, coords)
         count = _select_cells(grid, mask, keys, starts)
         chosen = _closed(coords, keys, starts, count, len(order))
         return type(self)(self._workspace, self.ball, self._frame, order, chosen)
@@ -204,9 +204,12 @@ def _sort(workspace: Workspace, words: Ints) -> None:
         return piece[: len(piece) // 2], piece[len(piece) // 2 :]
 
     pieces = [words]
-    while len(pieces) < workspace.threads and len(pieces[0]) > 2 * _ROW_GRAIN:
+    while len(pieces) < workspace.threads and len(pieces[0]) > _ROW_GRAIN:
         pieces = [half for halves in workspace.map(halve, pieces) for half in halves]
-    list(workspace.map(np.ndarray.sort, pieces))
+    if len(pieces) == 1:
+        words.sort()
+    else:
+        list(workspace.map(np.ndarray.sort, pieces))
 
 
 @kernel
@@ -230,14 +233,17 @@ def _unpack(first: int, last: int, row_bits: int, keys: Ints, order: Ints) -> No
 @kernel
 def _gather(first: int, last: int, points: Floats, order: Ints, skip: int, coords: Floats) -> None:
     for i in range(first, last):
-        for axis in range(len(coords)):
-            coords[axis, i] = points[order[i], axis + skip]
+        row = order[i]
+        for axis in range(_MOST_AXES):  # a fixed bound unrolls, and lets the reads overlap
+            if axis < len(coords):
+                coords[axis, i] = points[row, axis + skip]
 
 
 @kernel
-def _take(first: int, last: int, source: Floats, order: Ints, coords: Floats) -> None:
+def _take(source: Floats, order: Ints, coords: Floats) -> None:
+    """`order` rises, so the two may be one array."""
     for axis in range(len(coords)):
-        for i in range(first, last):
+        for i in range(len(order)):
             coords[axis, i] = source[axis, order[i]]
 
 

@@ -41,7 +41,7 @@ from shoal.engine.workspace import Workspace
 
 _WEIGHT_BITS = 50
 _LEAST_CHUNK = 64
-_GRAIN = 1 << 16
+_GRAIN = 1 << 18
 
 
 def bytes_per_row(axes: int) -> int:
@@ -102,7 +102,7 @@ class Dbscan:
         labels = Labels(Vector(self.workspace, source_rows), solved.parts)
         numbers = self.pages.read(tile).numbers
         if len(numbers) == source_rows and (numbers[1:] > numbers[:-1]).all():
-            labels.codes.write(0, solved.codes)
+            labels.codes.adopt(solved.codes)
         else:
             labels.codes.put(numbers, solved.codes)
         return labels
@@ -113,7 +113,7 @@ class Dbscan:
         size = len(rows.points)
         index = self._index(rows.points, bounds(rows.points))
         is_short = self._lack(tile, rows, index) > 0
-        core, rest = index.select(~is_short), index.select(is_short)
+        rest, core = index.select(is_short), index.select(~is_short, is_last_use=True)
         order = index.order
         del index
 
@@ -133,7 +133,8 @@ class Dbscan:
     def _lack(self, tile: range, rows: Rows, index: Neighbours) -> Ints:
         """How much weight each sorted row's neighbourhood lacks for the row to be core."""
         need = self.min_samples * (1 if rows.weights is None else self._unit_weight)
-        lack = np.full(len(index.order), int(need))
+        narrow = rows.weights is None and need < 2**30
+        lack = np.full(len(index.order), int(need), np.int32 if narrow else np.int64)
         index.count(index, self._weights(rows, index), lack)
         halo = Halo(self.pages, tile, self.ball)
         if halo:

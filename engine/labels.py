@@ -6,7 +6,9 @@ A *part* is a cluster under a provisional number. Parts need not be consecutive,
 may vary with the budget; `ids` turns them into the ids that users see. Code 0 is a skipped row.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from shoal.engine.arrays import Ints, Mask
 from shoal.engine.spill import Vector
@@ -24,7 +26,7 @@ class Labels(NamedTuple):
     parts: int  # more than any part's number
 
 
-def code_of(parts: Ints) -> Ints:
+def code_of(parts: Any) -> Any:
     """Codes with no flag set."""
     return (parts - SKIPPED) * PART_STEP
 
@@ -34,7 +36,7 @@ def part_of(codes: Ints) -> Ints:
 
 
 def is_core(codes: Ints) -> Mask:
-    return (codes & CORE).astype(bool)
+    return (codes.astype(np.uint8) & CORE).view(bool)
 
 
 def with_parts(codes: Ints, parts: Ints) -> Ints:

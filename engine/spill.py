@@ -86,6 +86,13 @@ class Vector:
     def __len__(self) -> int:
         return self._length
 
+    def adopt(self, values: Array) -> None:
+        """Replace all the elements, with no copy if they stay in memory."""
+        if self.resident is None:
+            self.write(0, values)
+        else:
+            self.resident = values
+
     def read(self, start: int, count: int) -> Array:
         """Up to `count` elements from `start`. Changes to them count only once written back."""
         if self.resident is not None:

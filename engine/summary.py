@@ -13,7 +13,7 @@ from shoal.engine.arrays import Array, Floats, Ints
 from shoal.engine.blocks import Block
 from shoal.engine.features import Space, degrees_of, unit_vectors
 from shoal.engine.jit import inline, kernel
-from shoal.engine.labels import CORE, NEW_LOCATION, NOISE, SKIPPED, Labels, part_of
+from shoal.engine.labels import CORE, NEW_LOCATION, NOISE, SKIPPED, Labels, code_of, part_of
 from shoal.engine.shuffle import by_range
 from shoal.engine.spill import Spool
 from shoal.engine.workspace import Workspace
@@ -39,7 +39,8 @@ class Summary:
 
 class _Members(NamedTuple):
     codes: Ints
-    numbers: Ints
+    first_row: int
+    numbers: Ints  # empty if they run on from `first_row`
     groups: Ints  # this and the weights are empty when the source has none
     weights: Floats
     values: Floats
@@ -58,9 +59,14 @@ class _Sums(NamedTuple):
 
 
 def summarise(
-    workspace: Workspace, space: Space, blocks: Iterable[Block], labels: Labels
+    workspace: Workspace,
+    space: Space,
+    blocks: Iterable[Block],
+    labels: Labels,
+    *,
+    shapes: bool = True,
 ) -> Summary:
-    """Scan the blocks that were labelled."""
+    """Scan the blocks that were labelled. Without `shapes`, centres and extents are left out."""
     summary = Summary(Spool(workspace))
     span = max(1, workspace.work_bytes // (128 * space.features + 256))
     members = _members(space, blocks, labels, summary)
@@ -75,7 +81,8 @@ def summarise(
         counts = np.zeros((size, 5), np.int64)
         sums = _Sums(counts, least, low, high, first, offsets, np.zeros(size))
         for rows in share:
-            _add(rows, unit_vectors(rows.values) if space.on_globe else rows.values, start, sums)
+            summed = unit_vectors(rows.values) if shapes and space.on_globe else rows.values
+            _add(rows, summed, shapes, start, sums)
         step = max(1, workspace.block_bytes // record_type(space.features).itemsize)
         present = np.flatnonzero(sums.counts[:, _SIZE])
         for at in range(0, len(present), step):
@@ -89,14 +96,15 @@ def _members(
     start = 0
     for block in blocks:
         codes = labels.codes.read(start, len(block))
-        parts = part_of(codes)
-        summary.noise += int(np.count_nonzero(parts == NOISE))
-        summary.skipped += int(np.count_nonzero(parts == SKIPPED))
+        summary.noise += int(np.count_nonzero(codes < code_of(NOISE + 1)))
+        summary.skipped += int(np.count_nonzero(codes < code_of(NOISE)))
         groups = np.empty(0, np.int64) if block.groups is None else block.groups[:, 0] >> 12
         weights = np.empty(0) if block.weights is None else block.weights
-        numbers = np.arange(start, start + len(block))
-        yield _Members(codes, numbers, groups, weights, space.filled(block.values))
+        yield _Members(
+            codes, start, np.empty(0, np.int64), groups, weights, space.filled(block.values)
+        )
         start += len(block)
+    summary.noise -= summary.skipped
 
 
 def _packed(rows: _Members) -> Floats:
@@ -104,13 +112,14 @@ def _packed(rows: _Members) -> Floats:
     parts = part_of(rows.codes)
     groups = rows.groups if len(rows.groups) else np.zeros(len(parts))
     weights = rows.weights if len(rows.weights) else np.ones(len(parts))
-    matrix = np.column_stack([parts, rows.codes, rows.numbers, groups, weights, rows.values])
+    numbers = rows.first_row + np.arange(len(parts))
+    matrix = np.column_stack([parts, rows.codes, numbers, groups, weights, rows.values])
     return matrix.compress(parts > NOISE, axis=0)
 
 
 def _unpacked(matrix: Floats) -> _Members:
     codes, numbers, groups = (matrix[:, column].astype(np.int64) for column in (1, 2, 3))
-    return _Members(codes, numbers, groups, matrix[:, 4].copy(), matrix[:, 5:].copy())
+    return _Members(codes, 0, numbers, groups, matrix[:, 4].copy(), matrix[:, 5:].copy())
 
 
 def _records(space: Space, sums: _Sums, present: Ints, start: int) -> Array:
@@ -129,7 +138,7 @@ def _records(space: Space, sums: _Sums, present: Ints, start: int) -> Array:
 
 
 @kernel
-def _add(rows: _Members, summed: Floats, start: int, sums: _Sums) -> None:
+def _add(rows: _Members, summed: Floats, shapes: bool, start: int, sums: _Sums) -> None:
     values, counts = rows.values, sums.counts
     for row in range(len(values)):
         code = rows.codes[row]
@@ -137,7 +146,9 @@ def _add(rows: _Members, summed: Floats, start: int, sums: _Sums) -> None:
         if at < 0:
             continue
         if not counts[at, _SIZE]:
-            counts[at, _FIRST_ROW] = rows.numbers[row]
+            counts[at, _FIRST_ROW] = (
+                rows.numbers[row] if len(rows.numbers) else rows.first_row + row
+            )
             counts[at, _GROUP] = rows.groups[row] if len(rows.groups) else 0
             for axis in range(values.shape[1]):
                 sums.least[at, axis] = sums.low[at, axis] = sums.high[at, axis] = values[row, axis]
@@ -148,6 +159,8 @@ def _add(rows: _Members, summed: Floats, start: int, sums: _Sums) -> None:
         counts[at, _LOCATIONS] += (code & NEW_LOCATION) // NEW_LOCATION
         if values[row, 0] <= sums.least[at, 0]:
             _keep_least(values[row], sums.least[at])
+        if not shapes:
+            continue
         for axis in range(values.shape[1]):
             sums.low[at, axis] = min(sums.low[at, axis], values[row, axis])
             sums.high[at, axis] = max(sums.high[at, axis], values[row, axis])

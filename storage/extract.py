@@ -170,9 +170,8 @@ def _feature_names(columns: Sequence[Column], widths: Sequence[int]) -> list[str
     ]
 
 
-def _digests(groups: list[bytes] | list[str]) -> Array:
-    encoded = groups if isinstance(groups[0], bytes) else map(str.encode, groups)
-    digests = bytearray().join(map(xxhash.xxh3_128_digest, encoded))
+def _digests(groups: list[bytes]) -> Array:
+    digests = bytearray().join(map(xxhash.xxh3_128_digest, groups))
     return np.frombuffer(digests, "<i8").reshape(-1, 2)
 
 

@@ -87,7 +87,7 @@ class Batch(NamedTuple):
 
     carried: list[Values]
     numeric: list[Array | list[Any]]  # a list still has to be parsed
-    groups: list[bytes] | list[str] | None  # equal exactly when the rows' groups are
+    groups: list[bytes] | None  # equal exactly when the rows' groups are
 
 
 def as_list(values: Values) -> list[Any]:

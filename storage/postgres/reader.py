@@ -139,7 +139,7 @@ class Reader:
             else values.floats()
             for column, values in zip(self._numeric, columns[len(self._carried) :], strict=False)
         ]  # fmt: skip
-        groups = cast(list[bytes], columns[-1].raw()) if self._groups else None
+        groups = columns[-1].delimited().split(wire.DELIMITER) if self._groups else None
         return Batch(list(columns[: len(self._carried)]), numeric, groups)
 
 

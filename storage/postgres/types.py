@@ -86,8 +86,8 @@ class PostgresColumn(Column):
     def as_identity(self) -> str:
         """SQL for text that is equal for the values that GROUP BY puts together.
 
-        Integers and text come out as SQLite's quote() gives them, so ties between groups break
-        the same way in both.
+        Integers and text come out as they do for SQLite, so that ties between groups break the
+        same way in both.
         """
         value = quote(self.name)
         if not self.is_deterministic or self.base in ("jsonb", "_numeric", "_citext", "numrange"):

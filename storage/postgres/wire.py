@@ -8,7 +8,6 @@ array       int32 dimensions, has-NULL and element type; int32 length and first 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -24,6 +23,7 @@ ARRAY_HEADER = 20  # bytes, with one dimension
 ROW_HEADER = 2
 
 _LENGTH = 4
+DELIMITER = bytes(_LENGTH)
 
 
 @dataclass
@@ -59,22 +59,24 @@ class Wire:
         nulls = np.flatnonzero(data[starts] == 0xFF)
         return int(nulls[0]) if len(nulls) else None
 
-    def raw(self) -> list[bytes | None]:
-        """Each field's bytes."""
+    def delimited(self) -> bytes:
+        """Text fields with `DELIMITER` between them, which is safe because text has no NUL."""
         data, starts, _ = self.spans()
-        whole = data.tobytes()
-        spans = pairwise([*starts.tolist(), len(whole)])
-        return [
-            None if whole[start] == 0xFF else whole[start + _LENGTH : end] for start, end in spans
-        ]
+        data = data.copy()
+        data[starts[:, None] + np.arange(_LENGTH)] = 0
+        return data[_LENGTH:].tobytes()
 
     def tolist(self) -> list[Any]:
         """Python values. A type that psycopg does not know, such as an enum, is taken for text."""
-        fields = self.raw()
-        if self.oid == builtin["text"].oid or builtin.get(self.oid) is None:
-            return [None if field is None else field.decode(errors="replace") for field in fields]
-        load = adapt.Transformer().get_loader(self.oid, pq.Format.BINARY).load
-        return [None if field is None else load(field) for field in fields]
+        data, starts, sizes = self.spans()
+        if self.oid == builtin["text"].oid and len(self) and self.first_null() is None:
+            return self.delimited().decode().split(DELIMITER.decode())
+        known = self.oid if builtin.get(self.oid) else builtin["text"].oid
+        load, whole = adapt.Transformer().get_loader(known, pq.Format.BINARY).load, data.tobytes()
+        return [
+            None if whole[start] == 0xFF else load(whole[start + _LENGTH : end])
+            for start, end in zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
+        ]
 
     def floats(self) -> Floats:
         """The values of float8 fields, none of them NULL."""

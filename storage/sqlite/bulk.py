@@ -15,7 +15,7 @@ import numpy as np
 from shoal.engine.arrays import Array
 from shoal.engine.workspace import Workspace
 from shoal.storage.database import Database, Row, duplicate_key
-from shoal.storage.names import Name, quote
+from shoal.storage.names import Name, lower, quote
 from shoal.storage.tables import Batch, Column, Selection, Sort, Values, as_list
 
 _TYPES = {
@@ -37,7 +37,7 @@ def read(database: Database, workspace: Workspace, selection: Selection) -> Iter
     # Qualified, because SQLite reads an unknown "name" as a string.
     carried = [f"{table}.{quote(column.name)}" for column in selection.carried]
     numeric = [f"{table}.{quote(column.name)}" for column in selection.numeric]
-    identities = [_identity(database, table, column) for column in selection.groups]
+    groups = {selection.carried.index(c): _Identities(database, table, c) for c in selection.groups}
     workspace.progress.stage("Reading")
     rest = selection.filter
     if _suits_packing(database, selection):
@@ -46,15 +46,18 @@ def read(database: Database, workspace: Workspace, selection: Selection) -> Iter
             return
         rest = f"_rowid_ >= {start}"
 
-    fields = carried + numeric + [" || ',' || ".join(identities)] * bool(identities)
+    fields = carried + numeric
     sql = f"SELECT {', '.join(fields)} FROM {table} WHERE {rest}"
     with closing(database.connection.execute(sql)) as cursor:
         while values := _fetch(cursor, len(fields), 4 * workspace.block_bytes):
             columns = [values[field :: len(fields)] for field in range(len(fields))]
+            parts = [known.of(columns[field]) for field, known in groups.items()]
+            if len(parts) > 1:
+                parts = [list(map(b",".join, zip(*parts, strict=True)))]
             yield Batch(
                 list(map(_compact, columns[: len(carried)])),
-                list(columns[len(carried) : len(carried) + len(numeric)]),
-                columns[-1] if identities else None,
+                list(columns[len(carried) :]),
+                parts[0] if parts else None,
             )
 
 
@@ -122,20 +125,31 @@ def _compact(values: list[Any]) -> Values:
     return values
 
 
-def _identity(database: Database, table: str, column: Column) -> str:
-    """Text that is equal for the values that GROUP BY puts together."""
-    value = f"{table}.{quote(column.name)}"
-    # A compound query compares with the collation of its first part.
-    probe = f"SELECT {value} FROM {table} WHERE 0 UNION SELECT 'a' UNION SELECT"
-    text = value
-    for other, function in (("'A'", "lower"), ("'a '", "rtrim")):
-        if len(database.run(f"{probe} {other}")) == 1:
-            text = f"{function}({value})"
-    whole = f"CAST({value} AS INTEGER)"
-    return (
-        f"quote(CASE typeof({value}) WHEN 'text' THEN {text} "
-        f"WHEN 'real' THEN iif({value} = {whole}, {whole}, {value}) ELSE {value} END)"
-    )
+class _Identities(dict[Any, bytes]):
+    """For each value of a column, bytes that are equal for values that GROUP BY puts together."""
+
+    def __init__(self, database: Database, table: str, column: Column) -> None:
+        # A compound query compares with the collation of its first part.
+        probe = f"SELECT {table}.{quote(column.name)} FROM {table} WHERE 0 UNION SELECT 'a' UNION"
+        self._ignores_case = len(database.run(f"{probe} SELECT 'A'")) == 1
+        self._ignores_spaces = len(database.run(f"{probe} SELECT 'a '")) == 1
+
+    def __missing__(self, value: Any) -> bytes:
+        if isinstance(value, str):
+            text = lower(value) if self._ignores_case else value
+            text = (text.rstrip(" ") if self._ignores_spaces else text).replace("'", "''")
+            text = f"'{text}'"
+        elif isinstance(value, float) and value.is_integer():
+            text = str(int(value))
+        else:
+            text = "NULL" if value is None else repr(value)
+        self[value] = identity = text.encode()
+        return identity
+
+    def of(self, values: list[Any]) -> list[bytes]:
+        if len(self) > 2 * len(values):  # no more than a few blocks' worth
+            self.clear()
+        return list(map(self.__getitem__, values))
 
 
 def load(
