@@ -134,7 +134,7 @@ class Dbscan:
         """How much weight each sorted row's neighbourhood lacks for the row to be core."""
         need = self.min_samples * (1 if rows.weights is None else self._unit_weight)
         narrow = rows.weights is None and need < 2**30
-        lack = np.full(len(index.order), int(need), np.int32 if narrow else np.int64)
+        lack: Array = np.full(len(index.order), int(need), np.int32 if narrow else np.int64)
         index.count(index, self._weights(rows, index), lack)
         halo = Halo(self.pages, tile, self.ball)
         if halo:

@@ -67,8 +67,8 @@ def test_places_agree_with_scikit_learn(data, db, name, metres, m):
     theirs = cluster.DBSCAN(metres / oracle.EARTH_RADIUS, min_samples=m, metric="haversine")
     assert agrees(fitted(db), theirs.fit(radians))
     assert result.skipped == len(rows) - len(radians)
-    distinct = "SELECT count(*) FROM (SELECT DISTINCT lon, lat FROM t JOIN r USING (id) WHERE cluster >= 0) d"
-    assert db.sql("SELECT sum(locations) FROM r_clusters") == db.sql(distinct)
+    distinct = "SELECT DISTINCT lon, lat FROM t JOIN r USING (id) WHERE cluster >= 0"
+    assert db.column("SELECT sum(locations) FROM r_clusters") == [len(db.sql(distinct))]
 
 
 def test_mopsi_agrees_with_scikit_learn(data, db):
