@@ -177,4 +177,6 @@ def _project(degrees: Floats, vectors: Floats) -> None:
 def degrees_of(vectors: Floats) -> Floats:
     """The (longitude, latitude) that vectors point at."""
     x, y, z = vectors.T
-    return np.column_stack([np.arctan2(y, x), np.arctan2(z, np.hypot(x, y))]) * (180 / math.pi)
+    return np.column_stack(
+        [np.degrees(np.arctan2(y, x)), np.degrees(np.arctan2(z, np.hypot(x, y)))]
+    )

@@ -41,4 +41,4 @@ def is_core(codes: Ints) -> Mask:
 
 def with_parts(codes: Ints, parts: Ints) -> Ints:
     """The same flags on other parts."""
-    return code_of(parts) | (codes & (PART_STEP - 1))
+    return np.asarray(code_of(parts) | (codes & (PART_STEP - 1)))
