@@ -219,6 +219,9 @@ def execute(arguments: list[str]) -> int:
     except click.ClickException as error:
         console.complain(f"shoal: error: {error.format_message()}")
         return 2
+    except UnicodeEncodeError:
+        console.complain("shoal: error: an argument is not valid UTF-8")
+        return 2
     except (click.Abort, KeyboardInterrupt):
         console.complain("shoal: stopped")
     except (ShoalError, OSError, MemoryError) as error:

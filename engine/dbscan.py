@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shoal.engine.access import Box, Neighbours, Pages, Rows, bounds
+from shoal.engine.access import Neighbours, Pages, Rows, bounds
 from shoal.engine.arrays import Array, Floats, Ints, Mask
 from shoal.engine.box_tree import BoxTree
 from shoal.engine.cells import Cells, frame_for
@@ -41,6 +41,7 @@ from shoal.engine.workspace import Workspace
 
 _WEIGHT_BITS = 50
 _LEAST_CHUNK = 64
+_MOST_COUNTED_BY_CELLS = 2048  # a tree counts whole nodes at once, which wins beyond this
 _GRAIN = 1 << 18
 
 
@@ -70,7 +71,7 @@ class Dbscan:
         """Cluster the pages, whose rows are among the first `source_rows` of the source."""
         workspace, tiles = self.workspace, self.pages.tiles
         rows = int(self.pages.directory.starts[-1])
-        workspace.progress.stage("Clustering", rows)
+        workspace.progress.stage("Clustering", rows if len(tiles) > 1 else None)
         if len(tiles) == 1:
             return self._only_tile(tiles[0], source_rows)
 
@@ -111,7 +112,7 @@ class Dbscan:
         """Find the tile's core rows for good, and its clusters as if it had no seams."""
         rows = self.pages.read(tile)
         size = len(rows.points)
-        index = self._index(rows.points, bounds(rows.points))
+        index = self._index(rows, rows.points)
         is_short = self._lack(tile, rows, index) > 0
         rest, core = index.select(is_short), index.select(~is_short, is_last_use=True)
         order = index.order
@@ -164,7 +165,7 @@ class Dbscan:
         if not len(edge):
             return size
         points = rows.points[edge]
-        index = self._index(points, bounds(rows.points))
+        index = self._index(rows, points)
         seam = _Seam(index, points, own[edge], rows.points, anchors.read(start, size)[edge])
         chunk_size = _chunk_size(rows)
         del rows, index
@@ -186,9 +187,11 @@ class Dbscan:
         parts[parts > NOISE] = sets.roots(parts[parts > NOISE])
         return np.column_stack([numbers, with_parts(own, parts)])
 
-    def _index(self, points: Floats, box: Box) -> Any:
-        frame = frame_for(self.ball, box, grouped=self.grouped)
-        if frame is None:
+    def _index(self, tile: Rows, points: Floats) -> Any:
+        """Some or all of a tile's points, ready to meet its halo."""
+        typical_weight = 1 if tile.weights is None else tile.weights.mean()
+        frame = frame_for(self.ball, bounds(tile.points), grouped=self.grouped)
+        if frame is None or self.min_samples > _MOST_COUNTED_BY_CELLS * typical_weight:
             return BoxTree(self.workspace, self.ball, points)
         return Cells.build(self.workspace, self.ball, frame, points)
 

@@ -145,7 +145,7 @@ def memory_size(value: Any) -> int:
 
 def folder(value: Any) -> str:
     if not isinstance(value, str | os.PathLike) or not Path(value).is_dir():
-        raise ValueError("a folder that exists")
+        raise ValueError("a folder that exists (a refresh may name another)")
     if not os.access(value, os.W_OK):
         raise ValueError("a folder that may be written to")
     return str(Path(value).resolve())

@@ -32,6 +32,8 @@ class Home:
             Catalog(store, self.catalog_schema) as catalog,
             store.transaction(writes=writes),
         ):
+            if writes:
+                catalog.act_as_owner()
             yield catalog
 
     def entries(self) -> list[Entry]:

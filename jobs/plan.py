@@ -33,7 +33,7 @@ class Plan:
             "algorithm": self.job.algorithm.name,
             "table": self.job.table,
             "options": self.job.options,
-            "source": home.source.label if home.store else None,
+            "source": home.source.place if home.store else None,
             "overwrites_column": self.overwrites_column,
         }
 
@@ -47,6 +47,7 @@ def make_plan(home: Home, job: Job, *, overwrite: bool) -> Plan:
         raise InputError(f"--log names {column.name!r}, which is not one of the features")
 
     with home.catalog(writes=False) as catalog:
+        catalog.act_as_owner()
         store = catalog.database
         name = _result_name(catalog, job, selection, beside=home.store is None)
         layout.check_names(store, selection)
@@ -101,6 +102,8 @@ def _result_name(catalog: Catalog, job: Job, selection: Selection, *, beside: bo
         if entry := catalog.entry(Name(reading.schema or name.schema, reading.name)):
             name = entry.name
             break
+    if catalog.is_reserved(name) or "://" in name.name:
+        raise InputError("that name is a URL, or belongs to Shoal's catalog; choose another name")
     store.check_length(name.name, spare=len(layout.CLUSTERS_SUFFIX))
     for view in layout.Tables.views(name):
         if beside and (found := store.find(view)) and found.name == table:

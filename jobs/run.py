@@ -42,10 +42,10 @@ def refresh(
 ) -> Entry:
     """Run a stored definition again. `resources` override its own, for this run only."""
     stored = home.entry(typed).definition
-    if stored["source"] is not None and home.store is None:
+    if stored["source"] not in (None, home.store and home.source.place):
         raise InputError(
-            f"{typed!r} clusters a table in {stored['source']}; "
-            "refresh it there, and give this database as --store"
+            f"{typed!r} clusters a table in {stored['source']}; refresh it there, with its "
+            "result's database as --store, or define it anew with `run`"
         )
     if stored["source"] is None and home.store is not None:
         raise InputError(
@@ -217,6 +217,7 @@ class _Run:
     def _write_column(self, extract: Extract, labels: Labels, ids: Vector) -> int:
         column = self.plan.label_column
         assert column is not None
+        halfway = f"{self.plan.name} is published, but column {column.name!r} is unchanged"
         self.workspace.progress.stage("Writing the column")
         try:
             with self.home.source.open() as source:
@@ -224,9 +225,10 @@ class _Run:
                     return column.fill_from_view(source)
                 return column.fill_from_run(self.workspace, source, extract, labels, ids)
         except ShoalError as error:
-            raise ShoalError(
-                f"{self.plan.name} is published, but column {column.name!r} is unchanged: {error}"
-            ) from error
+            raise ShoalError(f"{halfway}: {error}") from error
+        except KeyboardInterrupt:
+            logging.getLogger("shoal").warning("%s.", halfway)
+            raise
 
     @property
     def _seconds(self) -> float:

@@ -14,7 +14,11 @@ class Address(Protocol):
 
     @property
     def label(self) -> str:
-        """A spelling without any password, fit to print and to store."""
+        """A spelling without any password, fit to print."""
+
+    @property
+    def place(self) -> str:
+        """The same, without the role."""
 
     def open(self) -> AbstractContextManager[Database]:
         """A connection. Within it, the driver's errors become Shoal's."""

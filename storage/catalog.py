@@ -1,5 +1,6 @@
 """Shoal's record of its clusterings. It installs and upgrades itself on the first write."""
 
+import re
 import threading
 from dataclasses import asdict, dataclass
 from typing import Any, Self
@@ -11,6 +12,7 @@ from shoal.migrations import REVISIONS
 from shoal.storage.database import Database
 from shoal.storage.names import Name, quote, relation_readings, spelled
 
+_OWN_NAMES = re.compile(r"clusterings|catalog_version|indexes|captures|[a-z]+_[0-9a-f]{12}")
 _ALEMBIC_LOCK = threading.Lock()  # Alembic keeps its context in a global
 
 
@@ -116,6 +118,13 @@ class Catalog:
         )
         if name is not None:
             self.database.lock(str(name))
+
+    def act_as_owner(self) -> None:
+        """Whatever is created in a catalog belongs to the catalog's owner."""
+        self.database.act_as_owner(self.own_name("clusterings"))
+
+    def is_reserved(self, name: Name) -> bool:
+        return name.schema == self._table.schema and bool(_OWN_NAMES.fullmatch(name.name))
 
     def install(self) -> None:
         """Bring the catalog up to date, once it is locked."""

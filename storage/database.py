@@ -181,6 +181,10 @@ class Database(ABC):
     # Writing
 
     @abstractmethod
+    def act_as_owner(self, table: Name) -> None:
+        """Until the transaction ends, create things as a table's owner would, or else refuse."""
+
+    @abstractmethod
     def check_writable(self, result: Name, own: Name) -> None:
         """Refuse now if a result, or a table of Shoal's own, could not be created later."""
 
@@ -231,13 +235,16 @@ class Database(ABC):
     def add_column(self, table: Table, name: str, mark: str) -> None:
         """Add an integer column."""
 
+    def equal_across_types(self, left: str, right: str) -> str:
+        """A join condition for two columns that may hold the same keys in different types."""
+        return f"{left} = {right}"
+
     def cast(self, sql: str, column: Column) -> str:
         """An expression in the type of one of this database's columns."""
         return sql
 
 
-def duplicate_key(database: Database, table: Name, key: str) -> Row:
+def duplicate_key(database: Database, table: Name, key: str) -> Row | None:
     """A value of the columns listed in `key` that more than one row has."""
-    return database.run(
-        f"SELECT {key} FROM {table.sql} GROUP BY {key} HAVING count(*) > 1 LIMIT 1"
-    )[0]
+    sql = f"SELECT {key} FROM {table.sql} GROUP BY {key} HAVING count(*) > 1 LIMIT 1"
+    return next(iter(database.run(sql)), None)

@@ -9,8 +9,8 @@ from shoal.engine.errors import InputError
 from shoal.engine.labels import NOISE, SKIPPED, Labels, part_of
 from shoal.engine.spill import Vector
 from shoal.engine.workspace import Workspace
-from shoal.storage.database import Database
-from shoal.storage.extract import Extract
+from shoal.storage.database import Database, duplicate_key
+from shoal.storage.extract import Extract, describe_key
 from shoal.storage.layout import numbered
 from shoal.storage.names import Name, quote, readings
 from shoal.storage.tables import Column, Selection, Sort, Values
@@ -37,6 +37,13 @@ class LabelColumn:
             raise InputError(f"writing labels to {table.name} needs a key, and it has none")
         if found in selection.carried + selection.numeric:
             raise InputError(f"labels cannot be written to {name!r}: the clustering reads it")
+        listed = ", ".join(quote(column.name) for column in selection.key)
+        may_repeat = selection.where is not None and selection.key != table.key
+        if may_repeat and (repeated := duplicate_key(source, table.name, listed)):
+            raise InputError(
+                "writing labels needs a key that is unique in the whole table, but more than one "
+                f"row has {describe_key(selection.key, repeated)}"
+            )
         source.check_length(name)
         source.check_fillable(table, name)
         return cls(selection, name, clustering)
@@ -97,9 +104,9 @@ class LabelColumn:
                 source.patiently(lambda: source.add_column(table, self.name, self._mark))
 
     def _update(self, source: Database, labels: str) -> int:
-        """A row that the result lacks, or that the filter now leaves out, gets NULL."""
+        """A row that the result lacks gets NULL."""
         update = f"UPDATE {self.selection.table.name.sql} SET {quote(self.name)} ="
-        matches = f"{self._same_key(source)} AND {self.selection.filter}"
+        matches = self._same_key(source)
         statements = (
             f"{update} shoal_cluster FROM {labels} "
             f"WHERE {matches} AND {self._column} {source.differs} shoal_cluster",
@@ -128,6 +135,6 @@ class LabelColumn:
 
 
 def _labels(relation: Name, key: list[str], cluster: str) -> str:
-    """A subquery whose column names cannot be mistaken for the source's in the user's filter."""
+    """A subquery whose column names cannot be mistaken for the source's."""
     keys = ", ".join(f"r.{quote(name)} AS shoal_key{place}" for place, name in enumerate(key))
     return f"(SELECT {keys}, {cluster} AS shoal_cluster FROM {relation.sql} AS r) AS shoal_result"

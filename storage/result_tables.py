@@ -34,7 +34,7 @@ class ResultWriter:
         return Basis(
             token,
             [column.name for column in key],
-            [column.type or column.sort.value for column in key],
+            [f"{column.type} {column.sort.value}" for column in key],
             [column.name for column in selection.features],
             self.extract.widths,
         )
@@ -102,7 +102,7 @@ class ResultWriter:
         """Blocks of (old id, part, shared keys). The database joins them, and spills if it must."""
         same_key = " AND ".join(
             f"o.c{place} = n.c{place}" if mine == theirs
-            else f"CAST(o.c{place} AS text) = CAST(n.c{place} AS text)"
+            else self.store.equal_across_types(f"o.c{place}", f"n.c{place}")
             for place, (mine, theirs) in enumerate(zip(new.key_types, old.key_types, strict=True))
         )  # fmt: skip
         pairs = (

@@ -27,7 +27,7 @@ class Sort(Enum):
 class Column:
     name: str
     sort: Sort
-    type: str | None = None  # PostgreSQL's name for it
+    type: str | None = None  # PostgreSQL's name for it, or SQLite's affinity
     is_loose: bool = field(default=False, kw_only=True)  # its values come as Python objects
 
 

@@ -36,7 +36,8 @@ def swap(
 
     def attempt() -> None:
         for table in replaced:
-            store.run(f"DROP {table.kind} {table.name.sql}")
+            with store.keeping_views():
+                store.run(f"DROP {table.kind} {table.name.sql}")
         for view, select in zip(Tables.views(name), selects, strict=True):
             store.replace_view(view, select)
         _drop_results(catalog, old)

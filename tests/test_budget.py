@@ -54,8 +54,11 @@ def test_millions_of_rows_in_a_million_clusters_and_groups(db):
     assert db.sql("SELECT id, cluster FROM r WHERE id < 100 ORDER BY id") == kept
 
 
-def test_wide_kept_values(db):
+def test_wide_values(db):
     filler = "repeat('n', 100000)" if db.is_postgres else "printf('%.100000c', 'n')"
     fill(db, 4000, f"i AS x, {filler} AS note")
-    assert run(db, "--columns", "x", "--keep", "note", "--eps", 1, "--min-samples", 2)["noise"] == 0
+    assert (
+        run(db, "--columns", "x", "--group-by", "note", "--eps", 1, "--min-samples", 2)["noise"]
+        == 0
+    )
     assert db.sql("SELECT length(note) FROM r WHERE id = 7") == [(100_000,)]

@@ -163,7 +163,7 @@ def test_kept_columns_of_any_postgresql_type(pg):
     row = ("{{1},{2}}", '{"k": 1}', "up", "(1,2)", b"\0\xff", 1.5, "g", "(1,x)")
     pg.table("t", f"id int PRIMARY KEY, x real, {columns}", [(0, 0, *row), (1, 1, *[None] * 8)])
     pg.cluster(keep="a,b,c,d,e,f,g,h").refresh()
-    kept = "SELECT a, b, c, d, e, f, g, h FROM {} ORDER BY id"
+    kept = "SELECT a, b, c::text, d, e, f, g, h FROM {} ORDER BY id"
     assert pg.sql(kept.format("r")) == pg.sql(kept.format("t"))
     pg.sql("DROP TABLE t, pair")
 

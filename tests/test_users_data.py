@@ -83,10 +83,65 @@ def test_writing_a_column_touches_only_rows_that_differ(db):
     assert (result.refresh().written, db.labels("t")) == (2, [None, 0, -1, None, 0])
 
 
-def test_a_key_that_is_unique_only_within_the_filter(db):
+def test_writing_a_column_needs_a_key_that_is_unique_beyond_the_filter(db):
     db.table("t", "id integer, day integer, x real", [(1, 1, 0), (2, 1, 0), (1, 2, 0)])
-    db.cluster(key="id", where="day = 1", write_column="c")
-    assert db.labels("t", "c", "day, id") == [0, 0, None]
+    with pytest.raises(shoal.InputError, match=r"whole table.*id = 1"):
+        db.cluster(key="id", where="day = 1", write_column="c")
+
+
+def test_the_column_gets_the_results_labels_though_the_filter_is_volatile(db):
+    db.points(range(200))
+    db.cluster(where="random() < 0.5", write_column="c")
+    written = db.sql("SELECT id, c FROM t WHERE c IS NOT NULL ORDER BY id")
+    assert written == db.sql("SELECT id, cluster FROM r ORDER BY id")
+
+
+@pytest.mark.parametrize("declared", ["UUID", "INTEGER", "TEXT", ""])
+def test_sqlite_keys_of_mixed_types_join_by_index(lite, declared):
+    lite.table("t", f"id {declared}, x", [(i, i) for i in range(60_000)])
+    result = lite.cluster(key="id")
+    lite.insert("t", [("a1", -1)])
+    lite.cluster(key="id", write_column="c")  # a nested scan would take many minutes
+    assert (result.refresh().clusters, set(lite.labels("t", "c"))) == (1, {0})
+    assert "SEARCH l" in str(
+        lite.sql(
+            "EXPLAIN QUERY PLAN SELECT * FROM t, r WHERE t.id = r.id AND x = 1 AND t.rowid = 2"
+        )
+    )
+
+
+def test_a_result_never_replaces_the_catalog_or_what_its_source_reads(db):
+    db.points([0, 1])
+    db.sql("CREATE VIEW v AS SELECT * FROM t")
+    db.cluster()
+    for name in ("t", "shoal.clusterings" if db.is_postgres else "shoal_clusterings"):
+        with pytest.raises(shoal.InputError):
+            db.cluster("v", key="id", name=name, overwrite=True)
+    assert (db.labels("t", "x"), len(shoal.connect(db.url).clusterings())) == ([0, 1], 1)
+
+
+def test_a_refresh_by_a_member_of_the_owners_role(pg, server):
+    pg.points([0, 1])
+    result = pg.cluster()
+    pg.sql("ALTER VIEW r SET (security_barrier = true)", "GRANT SELECT ON t TO guest")
+    server.as_superuser("CREATE ROLE etl LOGIN IN ROLE analyst")
+    shoal.connect(server.url(pg.name, "etl")).clustering("r").refresh()
+    assert (pg.labels(), result.refresh().rows) == ([0, 0], 2)
+    assert pg.column("SELECT reloptions FROM pg_class WHERE relname = 'r'") == [
+        ["security_barrier=true"]
+    ]
+    with pytest.raises(shoal.InputError, match="belongs to analyst"):
+        Db(server.url(pg.name, "guest")).cluster(name="s")
+
+
+def test_a_result_depends_on_none_of_the_sources_types(pg):
+    pg.sql("CREATE SCHEMA app", "CREATE TYPE app.kind AS ENUM ('a')")
+    pg.table("app.t", "id int PRIMARY KEY, x real, k app.kind, v varchar(2)", [(0, 0, "a", "b")])
+    result = pg.cluster("app.t", name="public.r", group_by="k,v")
+    pg.sql("CREATE VIEW mine AS TABLE r", "ALTER TABLE app.t ALTER v TYPE varchar(9)")
+    result.refresh()
+    pg.sql("DROP SCHEMA app CASCADE")
+    assert pg.sql("SELECT k, v FROM mine") == [("a", "b")]
 
 
 def test_a_column_of_the_users_is_filled_only_when_told(db):
@@ -168,7 +223,13 @@ def test_any_name_is_only_a_name(db, odd):
 
 
 @pytest.mark.parametrize(
-    "where", ["true; DROP TABLE t", "x = 0) OR (x = 1", "true) TO STDOUT; DROP TABLE t; --"]
+    "where",
+    [
+        "true; DROP TABLE t",
+        "\"typo\" <> 'a'",
+        "x = 0) OR (x = 1",
+        "true) TO STDOUT; DROP TABLE t; --",
+    ],
 )
 def test_a_filter_is_one_condition(db, where):
     db.points([0, 1])
@@ -225,6 +286,8 @@ def test_a_store_in_another_database(db, new_db, store_kind):
     assert PASSWORD not in str(store.sql(f"SELECT * FROM {catalog}"))
     with pytest.raises(shoal.InputError, match="--store"):
         shoal.connect(store.url).clustering("r").refresh()
+    with pytest.raises(shoal.InputError, match="clusters a table in"):
+        shoal.connect(new_db("sqlite").url, store=store.url).clustering("r").refresh()
 
 
 def test_a_read_only_role_with_a_store(pg, lite, server):
@@ -267,7 +330,7 @@ def test_other_ways_to_name_a_database(db, monkeypatch):
     db.points([0, 1])
     url = db.url.replace(":", "+psycopg:", 1) if db.is_postgres else f"sqlite:///{db.url}"
     engine = sa.create_engine(url)
-    targets = [url, engine]
+    targets = [url, engine, url + "?application_name=me@work" * db.is_postgres]
     if db.is_postgres:
         for name in ("host", "port", "user", "password"):
             monkeypatch.setenv(f"PG{name.upper()}", str(getattr(db.connection.info, name)))

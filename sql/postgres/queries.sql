@@ -23,18 +23,19 @@ FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
 WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f') AND n.nspname !~ '^pg_|^information_schema$';
 
 -- name: columns
--- A relation's columns, with domains seen through, and each one's place in the primary key.
+-- A relation's columns, without domains or length limits, and each one's place in the primary key.
 WITH RECURSIVE typed AS (
-    SELECT attnum, attname, attcollation, atttypid AS type, atttypmod AS modifier
+    SELECT attnum, attname, attcollation, atttypid AS type
     FROM pg_attribute WHERE attrelid = %(oid)s AND attnum > 0 AND NOT attisdropped
     UNION ALL
-    SELECT attnum, attname, attcollation, t.typbasetype, t.typtypmod
+    SELECT attnum, attname, attcollation, t.typbasetype
     FROM typed JOIN pg_type t ON t.oid = typed.type WHERE t.typtype = 'd'
 )
-SELECT attname, t.typname, format_type(t.oid, modifier), t.oid, t.typlen,
+SELECT attname, t.typname, format_type(t.oid, -1), t.oid, t.typlen,
        e.typname AS element,
-       t.typsend <> 0 AND t.typreceive <> 0 AND t.typtype NOT IN ('c', 'p')
-           AND coalesce(e.typsend <> 0 AND e.typtype NOT IN ('c', 'p'), true) AS is_portable,
+       (SELECT b.typsend <> 0 AND b.typtype NOT IN ('c', 'p')
+               AND (b.oid < 16384 OR b.typtype = 'b')
+        FROM pg_type b WHERE b.oid = coalesce(e.oid, t.oid)) AS is_portable,
        CASE WHEN attcollation <> t.typcollation THEN attcollation::regcollation::text END,
        coalesce((SELECT collisdeterministic FROM pg_collation WHERE oid = attcollation), true),
        (SELECT array_position(conkey, attnum) FROM pg_constraint
@@ -56,6 +57,16 @@ FROM pg_namespace WHERE nspname = %(schema)s::text;
 -- name: session_facts
 SELECT current_user, current_schema(), has_database_privilege(current_database(), 'CREATE'),
        current_setting('default_transaction_read_only')::boolean OR pg_is_in_recovery();
+
+-- name: other_owner
+-- A table's owner, if that is another role, and whether this role may become it.
+SELECT relowner::regrole::text, pg_has_role(relowner, 'MEMBER')
+FROM pg_class WHERE oid = %(oid)s AND pg_get_userbyid(relowner) <> current_user;
+
+-- name: view_options
+-- A view's options as a clause, such as WITH (security_barrier=true); empty if it has none.
+SELECT coalesce((SELECT 'WITH (' || array_to_string(reloptions, ', ') || ')'
+                 FROM pg_class WHERE oid = %(oid)s), '');
 
 -- name: lock
 SELECT CASE WHEN %(shared)s THEN pg_advisory_xact_lock_shared(hashtextextended(%(key)s, 0))

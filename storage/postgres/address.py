@@ -1,5 +1,6 @@
 """Connecting to PostgreSQL, without ever printing or storing a password."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -32,19 +33,28 @@ class PostgresAddress:
         try:
             # The parser's own messages quote the URL, and it would take part of such a password
             # for a host, whose name is then printed.
-            if re.match(r"[^/@:]*:(?!\d*/[^@]*\?)[^@]*[@/].*@", rest):
+            if re.match(r"[^?]*@[^?]*@|[^/@:]*:(?!\d*/[^@]*\?)[^@]*/.*@", rest):
                 raise ValueError
             self._options: dict[str, Any] = conninfo_to_dict("postgresql://" + rest)
-        except (psycopg.Error, ValueError):
-            raise InputError(
-                "the PostgreSQL URL is not valid; in a password, write @ as %40, / as %2F, % as %25"
-            ) from None
+        except (psycopg.Error, ValueError) as error:
+            unknown = re.search(r'query parameter: "\w+"', str(error))
+            hint = "in a password, write @ as %40, / as %2F and % as %25"
+            hint = f"it has an unknown {unknown[0]}" if unknown else hint
+            raise InputError(f"the PostgreSQL URL is not valid; {hint}") from None
 
     @property
     def label(self) -> str:
-        known = {key: quote(value, safe=",") for key, value in self._options.items()}
-        user, host, port, name = (known.get(key, "") for key in ("user", "host", "port", "dbname"))
-        return f"postgresql://{user}{'@' * bool(user)}{host}{':' * bool(port)}{port}/{name}"
+        user = self._setting("user", "PGUSER")
+        return self.place.replace("//", f"//{user}@", 1) if user else self.place
+
+    @property
+    def place(self) -> str:
+        host, port = self._setting("host", "PGHOST"), self._setting("port", "PGPORT")
+        port = f":{port}" if port not in ("", "5432") else ""
+        return f"postgresql://{host}{port}/{self._setting('dbname', 'PGDATABASE')}"
+
+    def _setting(self, key: str, variable: str) -> str:
+        return quote(self._options.get(key) or os.environ.get(variable, ""), safe=",")
 
     @contextmanager
     def open(self) -> Iterator[PostgresDatabase]:

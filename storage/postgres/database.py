@@ -153,6 +153,16 @@ class PostgresDatabase(Database):
                     f" grant that, choose another with {other}, {elsewhere}"
                 )
 
+    def act_as_owner(self, table: Name) -> None:
+        """A view reads with its owner's rights, so its tables must have the same owner."""
+        for owner, is_member in self.query("other_owner", oid=self._oid(table)):
+            if not is_member:
+                raise InputError(
+                    f"permission denied: the catalog in schema {table.schema} belongs to {owner}; "
+                    "choose another with --catalog-schema"
+                )
+            self.run(f"SET LOCAL ROLE {owner}")
+
     def lock(self, key: str, *, shared: bool = False) -> None:
         self.query("lock", key=f"shoal {key}", shared=shared)
 
@@ -185,13 +195,23 @@ class PostgresDatabase(Database):
         return None
 
     def replace_view(self, name: Name, select: str) -> None:
-        with suppress(errors.InvalidTableDefinition), self.savepoint():
-            self.run(f"CREATE OR REPLACE VIEW {name.sql} AS {select}")
-            return
-        # A column has gone or changed its type. DROP refuses, by name, if users' views need this.
+        ((options,),) = self.query("view_options", oid=self._oid(name))
+        create = f"VIEW {name.sql} {options} AS {select}"
+        try:
+            with self.savepoint():
+                self.run(f"CREATE OR REPLACE {create}")
+                return
+        except errors.InvalidTableDefinition as error:  # a column has gone or changed its type
+            change = error.diag.message_primary
         grants = self._grants(name)
-        self.run(f"DROP VIEW {name.sql}")
-        self.run(f"CREATE VIEW {name.sql} AS {select}")
+        try:
+            self.run(f"DROP VIEW {name.sql}")
+        except errors.DependentObjectsStillExist as error:
+            needs = "; ".join(str(error.diag.message_detail).splitlines())
+            raise InputError(
+                f"the columns of {name} would change ({change}), but {needs}"
+            ) from None
+        self.run(f"CREATE {create}")
         for grantee in {grant[0] for grant in self._grants(name)}:  # from default privileges
             self.run(f"REVOKE ALL ON {name.sql} FROM {grantee}")
         for grantee, privilege, is_grantable, column in grants:
@@ -233,6 +253,9 @@ class PostgresDatabase(Database):
     def add_column(self, table: Table, name: str, mark: str) -> None:
         self.run(f"ALTER TABLE {table.name.sql} ADD COLUMN {quote(name)} bigint")
         self.run(f"COMMENT ON COLUMN {table.name.sql}.{quote(name)} IS {literal(mark)}")
+
+    def equal_across_types(self, left: str, right: str) -> str:
+        return f"{left}::text = {right}::text"
 
     def cast(self, sql: str, column: Column) -> str:
         return f"{sql}::{column.type}"

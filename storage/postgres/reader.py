@@ -67,15 +67,12 @@ class Reader:
     def suits_ranges(self) -> bool:
         """A range's size must follow from its pages, and all connections must agree on its rows.
 
-        So there is no column that may be stored out of line, and no filter, which may ask the time.
+        So no column varies in size, and there is no filter, which may ask the time.
         """
-        selection = self._selection
-        short = {column.name for column in selection.key + selection.groups}
         return (
-            selection.where is None
-            and all(c.size > 0 or (c.name in short and not c.element) for c in self._carried)
-            and not any(c.is_text or c.is_vector for c in self._numeric)
-            and " OVER " not in self._fields[-1].sql
+            self._selection.where is None
+            and all(column.size > 0 for column in self._carried)
+            and not any(column.is_text or column.is_vector for column in self._numeric)
         )
 
     def stream(self, connection: Connection, size: int) -> Iterator[Batch]:

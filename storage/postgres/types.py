@@ -15,6 +15,7 @@ _NUMBERS = (*_INTEGERS, "float4", "float8", "numeric")
 _TEXTS = ("text", "varchar", "bpchar", "citext", "json", "jsonb")
 _TIMES = ("date", "timestamp", "timestamptz", "time", "timetz", "interval")
 _VECTORS = ("vector", "halfvec")
+_UNLIKE_AS_TEXT = ("jsonb", "numrange", "_numeric", "_float4", "_float8", "_citext", "_interval")
 _SORTS = {
     **dict.fromkeys(_INTEGERS, Sort.INTEGER),
     "float4": Sort.REAL,
@@ -41,7 +42,7 @@ class PostgresColumn(Column):
     oid: int = 0
     size: int = -1  # in bytes; negative if it varies
     element: str | None = None  # the base of its elements, if it is an array
-    is_portable: bool = True  # it has a binary form, and is no table's row type
+    is_portable: bool = True  # it has a binary form, and comes with the server or an extension
     collation: str | None = None
     is_deterministic: bool = True  # equal only when the bytes are
 
@@ -72,7 +73,7 @@ class PostgresColumn(Column):
         """SQL for a float8 that is never NULL, a float8 array, or text for Shoal to parse."""
         value = quote(self.name)
         if self.is_text:
-            return f"{value}::text"
+            return f"nullif({value}::text, 'null')" if "json" in self.base else f"{value}::text"
         if self.is_vector:
             return f"array_replace({value}{'::real[]' * (not self.element)}::float8[], NULL, 'NaN')"
         if self.base in _TIMES:
@@ -90,7 +91,7 @@ class PostgresColumn(Column):
         same way in both.
         """
         value = quote(self.name)
-        if not self.is_deterministic or self.base in ("jsonb", "_numeric", "_citext", "numrange"):
+        if not self.is_deterministic or self.base in _UNLIKE_AS_TEXT:
             return f"(dense_rank() OVER (ORDER BY {value}))::text"
         if self.base in (*_NUMBERS, "bool"):
             exact = {"numeric": f"trim_scale({value})", "bool": f"{value}::int"}

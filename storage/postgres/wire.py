@@ -6,12 +6,12 @@ array       int32 dimensions, has-NULL and element type; int32 length and first 
             each dimension; then a field for each element
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from psycopg import adapt, pq
+from psycopg import DataError, adapt, pq
 from psycopg.postgres import types as builtin
 
 from shoal.engine.arrays import Array, Floats, Ints
@@ -74,7 +74,7 @@ class Wire:
         known = self.oid if builtin.get(self.oid) else builtin["text"].oid
         load, whole = adapt.Transformer().get_loader(known, pq.Format.BINARY).load, data.tobytes()
         return [
-            None if whole[start] == 0xFF else load(whole[start + _LENGTH : end])
+            None if whole[start] == 0xFF else _loaded(load, whole[start + _LENGTH : end])
             for start, end in zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
         ]
 
@@ -139,6 +139,13 @@ def copy_rows(columns: Sequence[Wire]) -> memoryview:
         _copy(data, starts, sizes, rows, places)
         places += sizes
     return rows.data
+
+
+def _loaded(load: Callable[[bytes], Any], field: bytes) -> Any:
+    try:
+        return load(field)
+    except DataError:  # only messages decode such types: a date beyond Python's years
+        return "infinity, or as far"
 
 
 def _gathered(oid: int, data: Array, starts: Ints, sizes: Ints) -> Wire:

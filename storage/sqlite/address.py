@@ -42,6 +42,8 @@ class SqliteAddress:
     def label(self) -> str:
         return str(self._path)
 
+    place = label
+
     @contextmanager
     def open(self) -> Iterator[SqliteDatabase]:
         try:

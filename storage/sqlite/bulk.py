@@ -157,8 +157,12 @@ def load(
     key: int, ascends: bool,
 ) -> Row | None:  # fmt: skip
     """A rising integer key becomes the rowid, and needs no index of its own."""
-    fields = [f"{quote(column.name)} {_TYPES.get(column.sort, '')}" for column in columns]
-    fields[0] += " PRIMARY KEY" * (ascends and columns[0].sort is Sort.INTEGER)
+    fields = [
+        f"{quote(c.name)} {c.type if c.is_loose and c.type else _TYPES.get(c.sort, '')}"
+        for c in columns
+    ]
+    if ascends and columns[0].sort is Sort.INTEGER:
+        fields[0] = f"{quote(columns[0].name)} INTEGER PRIMARY KEY"
     database.run(f"CREATE TABLE {name.sql} ({', '.join(fields)})")
     for batch in batches:
         _insert(database.connection, name, batch)

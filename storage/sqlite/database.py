@@ -17,7 +17,15 @@ from shoal.storage.tables import Batch, Column, Selection, Sort, Table, Values
 
 _PREFIX = "shoal_"
 _ROWID_NAMES = ("rowid", "_rowid_", "oid")
-_AFFINITIES = {"int": Sort.INTEGER, "char|clob|text": Sort.TEXT, "real|floa|doub": Sort.REAL}
+_AFFINITIES = (  # the first that matches a declared type
+    ("int", "INTEGER", Sort.INTEGER),
+    ("char|clob|text", "TEXT", Sort.TEXT),
+    ("blob|^$", "BLOB", Sort.ANY),
+    ("real|floa|doub", "REAL", Sort.REAL),
+    ("^any$", "BLOB", Sort.ANY),  # as a STRICT table has it
+    ("", "NUMERIC", Sort.ANY),
+)
+_TOKENS = re.compile(r"""'[^']*'|--.*|/\*(?s:.*?)\*/|\[[^]]*]|`[^`]*`|"((?:[^"]|"")*)\"""")
 
 
 class SqliteDatabase(Database):
@@ -62,7 +70,7 @@ class SqliteDatabase(Database):
             return None
         ((stored, kind, _),) = found
         rows = self.query("columns", name=stored)
-        columns = tuple(Column(row[0], _declared_sort(row[1])) for row in rows)
+        columns = tuple(_column(row[0], row[1], kind) for row in rows)
         places = {row[2]: column for row, column in zip(rows, columns, strict=True) if row[2]}
         key = tuple(places[place] for place in sorted(places))
         if not key and kind == "table":
@@ -93,7 +101,8 @@ class SqliteDatabase(Database):
 
     def check_readable(self, selection: Selection) -> None:
         if selection.where is not None:
-            for where in (selection.where + "\n", selection.filter):  # both parse: it is balanced
+            bare = _TOKENS.sub(_strictly_quoted, selection.where) + "\n"
+            for where in (bare, selection.filter):  # if both parse, its brackets are balanced
                 try:
                     self.run(f"SELECT 1 FROM {selection.table.name.sql} WHERE {where} LIMIT 0")
                 except sqlite3.Error as error:
@@ -112,6 +121,9 @@ class SqliteDatabase(Database):
         paths = (self._path, self._path.parent)
         if self._path.exists() and not all(os.access(path, os.W_OK) for path in paths):
             raise InputError(f"{self._path} is read-only; keep the result elsewhere with a store")
+
+    def act_as_owner(self, table: Name) -> None:
+        """There are no roles."""
 
     def lock(self, key: str, *, shared: bool = False) -> None:
         """A writer has the whole file already."""
@@ -176,6 +188,14 @@ class SqliteDatabase(Database):
         self.run(f"ALTER TABLE {table.name.sql} ADD COLUMN {column}")
 
 
-def _declared_sort(declared: str) -> Sort:
-    matching = (sort for words, sort in _AFFINITIES.items() if re.search(words, declared, re.I))
-    return next(matching, Sort.ANY)
+def _column(name: str, declared: str, kind: str) -> Column:
+    """A copy keeps a table's affinity, or joins could use no index. A view's is not enforced."""
+    _, affinity, sort = next(row for row in _AFFINITIES if re.search(row[0], declared, re.I))
+    return Column(name, sort, affinity if kind == "table" else None)
+
+
+def _strictly_quoted(token: re.Match[str]) -> str:
+    """SQLite takes an unknown "name" for a string, but never an unknown `name`."""
+    if token[1] is None:
+        return token[0]
+    return "`" + token[1].replace('""', '"').replace("`", "``") + "`"
