@@ -7,13 +7,25 @@ from shoal.engine.errors import InputError, ShoalError
 
 if TYPE_CHECKING:
     from shoal.connection import Clustering, Connection, connect
-    from shoal.estimators import DBSCAN
+    from shoal.estimators import DBSCAN, GridClustering
+    from shoal.indexes import Index
 
-__all__ = ["DBSCAN", "Clustering", "Connection", "InputError", "ShoalError", "connect"]
+__all__ = [
+    "DBSCAN",
+    "Clustering",
+    "Connection",
+    "GridClustering",
+    "Index",
+    "InputError",
+    "ShoalError",
+    "connect",
+]
 
 # NumPy, Numba and the database drivers load only when they are first needed.
 _HOMES = {
     "DBSCAN": "estimators",
+    "GridClustering": "estimators",
+    "Index": "indexes",
     "Clustering": "connection",
     "Connection": "connection",
     "connect": "connection",

@@ -5,58 +5,18 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
-from shoal import console
+from shoal import cli_index, console, flags
 from shoal.engine.algorithms import ALGORITHMS, Algorithm
 from shoal.engine.errors import InputError, ShoalError
-from shoal.engine.options import options_of
 from shoal.jobs.definition import Data, Resources
 
 if TYPE_CHECKING:
-    from shoal.connection import Clustering, Connection
-
-Decorator = Callable[[Any], Any]
-
-_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-_database = click.argument("db")
-_name = click.argument("name")
-
-
-def _common(command: Any) -> Any:
-    """The options that say where clusterings are kept, and --json."""
-    store = click.option(
-        "--store", metavar="DB2", help="Keep results and catalog in this database."
-    )
-    schema = click.option(
-        "--catalog-schema",
-        metavar="SCHEMA",
-        help="The schema of Shoal's own tables [default: shoal].",
-    )
-    return store(schema(_json(command)))
-
-
-def _declared(*declarations: type) -> Decorator:
-    """Flags for declared options. Their values stay text; the declaration parses them."""
-
-    def decorate(command: Any) -> Any:
-        for each in reversed([each for part in declarations for each in options_of(part)]):
-            shown = each.default not in (None, ()) and "default" not in each.help
-            text = each.help + (f" [default: {each.default}]" if shown else "")
-            command = click.option(each.flag, metavar=each.metavar, help=text)(command)
-        return command
-
-    return decorate
-
-
-def _connect(db: str, store: str | None, catalog_schema: str | None) -> "Connection":
-    from shoal.connection import connect
-
-    return connect(db, store=store, catalog_schema=catalog_schema)
+    from shoal.connection import Clustering
 
 
 def _report(clustering: "Clustering", as_json: bool) -> None:
@@ -75,6 +35,9 @@ def shoal() -> None:
     """
 
 
+shoal.add_command(cli_index.index)
+
+
 @shoal.group(subcommand_metavar="ALGORITHM DB TABLE [OPTIONS]", options_metavar="")
 def run() -> None:
     """Cluster a table or a view."""
@@ -82,19 +45,19 @@ def run() -> None:
 
 def _add_algorithm(algorithm: type[Algorithm]) -> None:
     @run.command(algorithm.name, help=algorithm.__doc__)
-    @_database
+    @flags.database
     @click.argument("table")
-    @_declared(algorithm, Data, Resources)
+    @flags.declared(algorithm, Data, Resources)
     @click.option(
         "--overwrite", is_flag=True, help="Replace a relation, or fill a column, of yours."
     )
-    @_common
+    @flags.common
     def command(
         db: str, table: str, store: str | None, catalog_schema: str | None, as_json: bool,
         **options: Any,
     ) -> None:  # fmt: skip
         with console.progress() as progress:
-            connection = _connect(db, store, catalog_schema)
+            connection = flags.connect(db, store, catalog_schema)
             clustering = connection.cluster(table, algorithm.name, progress=progress, **options)
         _report(clustering, as_json)
 
@@ -104,28 +67,28 @@ for _algorithm in ALGORITHMS.values():
 
 
 @shoal.command()
-@_database
-@_name
+@flags.database
+@flags.name
 @click.option("--full", is_flag=True, help="Read the whole source, as every refresh does.")
 @click.option("--refit", is_flag=True, help="Fit means and scales again, instead of reusing them.")
-@_declared(Resources)
-@_common
+@flags.declared(Resources)
+@flags.common
 def refresh(
     db: str, name: str, store: str | None, catalog_schema: str | None, as_json: bool, **options: Any
 ) -> None:
     """Run a clustering again on its source as it is now. Clusters keep their ids."""
     with console.progress() as progress:
-        clustering = _connect(db, store, catalog_schema).clustering(name)
+        clustering = flags.connect(db, store, catalog_schema).clustering(name)
         clustering.refresh(progress=progress, **options)
     _report(clustering, as_json)
 
 
 @shoal.command("list")
-@_database
-@_common
+@flags.database
+@flags.common
 def list_clusterings(as_json: bool, **where: Any) -> None:
     """List the clusterings in a database."""
-    found = [clustering.facts() for clustering in _connect(**where).clusterings()]
+    found = [clustering.facts() for clustering in flags.connect(**where).clusterings()]
     shown = ("algorithm", "table", "rows", "clusters", "noise", "published")
     if as_json:
         console.print_json({"clusterings": found})
@@ -136,15 +99,15 @@ def list_clusterings(as_json: bool, **where: Any) -> None:
 
 
 @shoal.command()
-@_database
-@_name
+@flags.database
+@flags.name
 @click.option(
     "--limit", default=10, type=click.IntRange(0, 2**31), help="Clusters to list [default: 10]."
 )
-@_common
+@flags.common
 def show(name: str, limit: int, as_json: bool, **where: Any) -> None:
     """Show a clustering's definition and its largest clusters."""
-    clustering = _connect(**where).clustering(name)
+    clustering = flags.connect(**where).clustering(name)
     largest = clustering.largest(limit)
     if as_json:
         console.print_json(clustering.facts() | {"largest": largest})
@@ -153,25 +116,22 @@ def show(name: str, limit: int, as_json: bool, **where: Any) -> None:
 
 
 @shoal.command()
-@_database
-@_name
-@_common
+@flags.database
+@flags.name
+@flags.common
 def drop(name: str, as_json: bool, **where: Any) -> None:
     """Remove a clustering and its result. The source is not touched."""
-    clustering = _connect(**where).clustering(name)
+    clustering = flags.connect(**where).clustering(name)
     clustering.drop()
-    if as_json:
-        console.print_json({"name": clustering.name, "dropped": [clustering.name]})
-    else:
-        console.say(f"Dropped {clustering.name}.")
+    console.print_dropped(clustering.name, as_json)
 
 
 @shoal.command()
-@_database
-@_common
+@flags.database
+@flags.common
 def uninstall(as_json: bool, **where: Any) -> None:
-    """Remove every clustering, and Shoal's own tables."""
-    dropped = _connect(**where).uninstall()
+    """Remove every clustering and index, and Shoal's own tables."""
+    dropped = flags.connect(**where).uninstall()
     if as_json:
         console.print_json({"dropped": dropped})
     else:
@@ -180,7 +140,7 @@ def uninstall(as_json: bool, **where: Any) -> None:
 
 @shoal.command()
 @click.argument("file", default="demo.db", type=click.Path(dir_okay=False, path_type=Path))
-@_json
+@flags.json_flag
 def demo(file: Path, as_json: bool) -> None:
     """Load the world's towns into the SQLite FILE (demo.db), and find the conurbations."""
     from shoal import demo

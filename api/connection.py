@@ -1,7 +1,7 @@
 """Shoal from Python: `connect`, then cluster tables and manage the clusterings."""
 
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from shoal.engine.algorithms import Algorithm
 from shoal.engine.errors import InputError
@@ -9,8 +9,12 @@ from shoal.engine.options import values_of
 from shoal.engine.progress import Progress
 from shoal.jobs.definition import Job
 from shoal.jobs.home import Home
+from shoal.jobs.index_definition import IndexJob
 from shoal.storage.address import address_of
 from shoal.storage.catalog import Entry
+
+if TYPE_CHECKING:
+    from shoal.indexes import Index
 
 
 def connect(database: Any, *, store: Any = None, catalog_schema: str | None = None) -> "Connection":
@@ -66,8 +70,33 @@ class Connection:
         """Every clustering, by name."""
         return [Clustering.of(self._home, entry) for entry in self._home.entries()]
 
+    def create_index(
+        self, table: str, *, progress: Progress | None = None, **options: Any
+    ) -> "Index":
+        """Build an index in the database. `options` are those of `shoal index create`."""
+        job = IndexJob.of(table, options)
+        from shoal.indexes import Index
+        from shoal.jobs.indexes import create
+
+        return Index(create(self._home, job, progress).name, self._home)
+
+    def index(self, name: str) -> "Index":
+        """An index that was made earlier."""
+        from shoal.indexes import Index
+        from shoal.jobs.indexes import find
+
+        with self._home.catalog(writes=False) as catalog:
+            return Index(find(catalog, name).name, self._home)
+
+    def indexes(self) -> list["Index"]:
+        """Every index, by name."""
+        from shoal.indexes import Index
+
+        with self._home.catalog(writes=False) as catalog:
+            return [Index(entry.name, self._home) for entry in catalog.indexes.all()]
+
     def uninstall(self) -> list[str]:
-        """Drop every clustering and the catalog. Returns the clusterings' names."""
+        """Drop every clustering and index, and the catalog. Returns the clusterings' names."""
         return [entry.name.name for entry in self._home.uninstall()]
 
 
@@ -86,10 +115,12 @@ class Clustering:
     skipped: int
     exact: bool
     seconds: float
+    sample: dict[str, Any] | None = field(repr=False)  # its rows and parameters, if not exact
+    index: str | None = field(repr=False)  # the stored index that the rows came from
     mode: str = field(repr=False)
     published: str = field(repr=False)
     warnings: list[str] = field(repr=False)
-    sql: list[str] = field(repr=False)  # the views of labels and of clusters, ready for a query
+    sql: list[str] = field(repr=False)  # the result's views, ready for a query
     _home: Home = field(repr=False, compare=False)
     _stored_name: str = field(repr=False)
     written: int | None = field(default=None, repr=False)  # rows that --write-column changed

@@ -39,6 +39,13 @@ def print_json(value: dict[str, Any]) -> None:
     click.echo(json.dumps(value, default=str))
 
 
+def print_dropped(name: str, as_json: bool) -> None:
+    if as_json:
+        print_json({"name": name, "dropped": [name]})
+    else:
+        say(f"Dropped {name}.")
+
+
 def print_table(rows: Sequence[dict[str, Any]]) -> None:
     from rich.console import Console
     from rich.table import Table
@@ -68,12 +75,19 @@ def print_summary(clustering: "Clustering") -> None:
     c = clustering
     share = f" ({c.noise / c.rows:.1%})" if c.rows else ""
     say(
-        f"{c.name}: {_count(c.clusters, 'cluster')} in {_count(c.rows, 'row')}; "
+        f"{c.name}: {count(c.clusters, 'cluster')} in {count(c.rows, 'row')}; "
         f"{c.noise:,} noise{share}, {c.skipped:,} skipped; "
         f"{'exact' if c.exact else 'approximate'}, {c.seconds:.1f} s"
     )
+    if c.index is not None:
+        say(f"Read from the index {c.index}.")
+    if c.sample is not None:
+        used = ", ".join(f"{name} {value}" for name, value in c.sample["parameters"].items())
+        say(
+            f"Clustered a sample of {count(c.sample['rows'], 'row')} ({used or 'defaults'}), and carried it to the rest."
+        )
     if c.written is not None:
-        say(f"Changed {c.options['write_column']} in {_count(c.written, 'row')} of {c.table}.")
+        say(f"Changed {c.options['write_column']} in {count(c.written, 'row')} of {c.table}.")
     say(f"  SELECT * FROM {c.sql[1]} ORDER BY size DESC LIMIT 10;")
     say(f"  SELECT * FROM {c.sql[0]} LIMIT 10;")
 
@@ -95,7 +109,7 @@ def print_details(clustering: "Clustering", largest: list[dict[str, Any]]) -> No
         print_table([{name: row[name] for name in names[:_SHOWN_COLUMNS]} for row in largest])
 
 
-def _count(number: int, noun: str) -> str:
+def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 

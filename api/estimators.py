@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from shoal.engine import algorithms
-from shoal.engine.arrays import Floats, Ints
+from shoal.engine.arrays import Floats, Ints, as_floats
 from shoal.engine.blocks import Block, check
 from shoal.engine.errors import InputError, suggestion
 from shoal.engine.labels import NOISE, PART_STEP, SKIPPED, is_core
@@ -18,10 +18,11 @@ if TYPE_CHECKING:
     from shoal.engine.features import Space
 
 
-class Estimator:
+class Estimator(algorithms.Algorithm):
     """What scikit-learn expects of a clusterer, for a dataclass of options."""
 
     labels_: Ints
+    n_jobs: int | None
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """The parameters, as they were given."""
@@ -37,13 +38,34 @@ class Estimator:
         return self
 
     def fit(self, X: ArrayLike, y: None = None, sample_weight: ArrayLike | None = None) -> Self:
-        raise NotImplementedError
+        """Cluster the rows of `X`. Clusters are numbered by falling size, and noise is -1."""
+        from shoal.engine.features import Space
+
+        run, values = parsed(type(self), self.get_params()), _matrix(X)
+        if run.metric == algorithms.GREAT_CIRCLE and values.shape[1] != 2:
+            raise InputError(f"the {self.metric} metric needs 2 columns, not {values.shape[1]}")
+        if self.metric == "haversine":
+            values = np.degrees(values[:, ::-1], order="C")
+        run._suit_arrays(in_radians=self.metric == "haversine")
+        run.check()
+        space = Space(values.shape[1], run.metric or "euclidean")
+        with Workspace(threads=run.n_jobs) as workspace:
+            self.labels_, codes = _cluster(workspace, run, space, values, sample_weight)
+        self.n_features_in_ = space.features
+        self._keep(codes)
+        return self
 
     def fit_predict(
         self, X: ArrayLike, y: None = None, sample_weight: ArrayLike | None = None
     ) -> Ints:
         """Cluster the rows of `X`, and return their labels."""
         return self.fit(X, y, sample_weight).labels_
+
+    def _suit_arrays(self, *, in_radians: bool) -> None:
+        """Fill in the defaults that only arrays have."""
+
+    def _keep(self, codes: Ints) -> None:
+        """Set the method's own fitted attributes."""
 
     def __sklearn_tags__(self) -> Any:
         from sklearn.utils import Tags, TargetTags  # only scikit-learn calls this
@@ -55,6 +77,10 @@ def _job_count(value: Any) -> int | None:
     return None if value == -1 else whole(1, 1024)(value)
 
 
+def _jobs_option() -> Any:
+    return option(None, _job_count, "N", "Threads; all usable cores by default.")
+
+
 @dataclass(kw_only=True, eq=False)
 class DBSCAN(algorithms.DBSCAN, Estimator):
     """Exact DBSCAN, for `Connection.cluster` or for an array.
@@ -64,26 +90,24 @@ class DBSCAN(algorithms.DBSCAN, Estimator):
     longitude) in radians. Fitting sets `labels_` and `core_sample_indices_`.
     """
 
-    n_jobs: int | None = option(None, _job_count, "N", "Threads; all usable cores by default.")
+    n_jobs: int | None = _jobs_option()
 
-    def fit(self, X: ArrayLike, y: None = None, sample_weight: ArrayLike | None = None) -> Self:
-        """Cluster the rows of `X`. Clusters are numbered by falling size, and noise is -1."""
-        from shoal.engine.features import EARTH_RADIUS, Space
+    def _suit_arrays(self, *, in_radians: bool) -> None:
+        from shoal.engine.features import EARTH_RADIUS
 
-        run, values = parsed(DBSCAN, self.get_params()), _matrix(X)
-        run.eps = 0.5 if run.eps is None else run.eps
-        if run.metric == algorithms.GREAT_CIRCLE and values.shape[1] != 2:
-            raise InputError(f"the {self.metric} metric needs 2 columns, not {values.shape[1]}")
-        if self.metric == "haversine":
-            values = np.degrees(values[:, ::-1], order="C")
-            run.eps = run.eps if isinstance(run.eps, str) else f"{run.eps * EARTH_RADIUS!r}m"
-        run.check()
-        space = Space(values.shape[1], run.metric or "euclidean")
-        with Workspace(threads=run.n_jobs) as workspace:
-            self.labels_, codes = _cluster(workspace, run, space, values, sample_weight)
+        self.eps = 0.5 if self.eps is None else self.eps
+        if in_radians and not isinstance(self.eps, str):
+            self.eps = f"{self.eps * EARTH_RADIUS!r}m"
+
+    def _keep(self, codes: Ints) -> None:
         self.core_sample_indices_ = np.flatnonzero(is_core(codes))
-        self.n_features_in_ = space.features
-        return self
+
+
+@dataclass(kw_only=True, eq=False)
+class GridClustering(algorithms.GridClustering, Estimator):
+    """GRID clustering, for `Connection.cluster` or for an array. Fitting sets `labels_`."""
+
+    n_jobs: int | None = _jobs_option()
 
 
 def _cluster(
@@ -94,18 +118,18 @@ def _cluster(
     sample_weight: ArrayLike | None,
 ) -> tuple[Ints, Ints]:
     """Each row's id and its code. An array is a source whose only page is resident."""
-    from shoal.engine.access import OnePage
     from shoal.engine.ids import Numbering
     from shoal.engine.summary import summarise
+    from shoal.storage.sources import LooseRows
 
-    weights = None if sample_weight is None else _floats(sample_weight, "sample_weight")
+    weights = None if sample_weight is None else as_floats(sample_weight, "sample_weight")
     if weights is not None and weights.shape != (len(values),):
         raise InputError(f"sample_weight has shape {weights.shape} but X has {len(values)} rows")
     block = Block(values, weights)
     names = [f"X[:, {column}]" for column in range(space.features)]
     check(block, names, "sample_weight", on_globe=space.on_globe, allow_missing=False)
-    pages = OnePage(space.prepare(block, 0))
-    labels = algorithm.label(workspace, space, pages, len(values), locations=False)
+    source = LooseRows(workspace, space, len(values), lambda: [space.prepare(block, 0)])
+    labels = algorithm.label(workspace, space, source, locations=False)
     records = summarise(workspace, space, [block], labels, shapes=False).records
     ids = Numbering(workspace, records, labels.parts, 0).finish().read(0, labels.parts)
     codes = labels.codes.read(0, len(values))
@@ -113,24 +137,10 @@ def _cluster(
 
 
 def _matrix(X: ArrayLike) -> Floats:
-    values = _floats(X, "X")
+    values = as_floats(X, "X")
     if values.ndim != 2 or not values.shape[1]:
         raise InputError(
             f"X must have a row per sample and a column per feature, not shape {values.shape}; "
             "use X.reshape(-1, 1) for one feature"
         )
     return values
-
-
-def _floats(values: ArrayLike, name: str) -> Floats:
-    if hasattr(values, "toarray") or np.ma.is_masked(values):
-        raise InputError(f"{name} must be dense: not sparse or masked")
-    try:
-        array = np.asarray(values)
-        if array.dtype.kind not in "biufO" or (
-            array.dtype == object and any(isinstance(value, str | bytes) for value in array.flat)
-        ):
-            raise TypeError("it has text, dates or complex numbers")
-        return np.require(array, np.float64, ["C", "A", "W"])
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{name} must hold numbers only: {error}") from None

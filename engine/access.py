@@ -1,6 +1,6 @@
-"""How algorithms reach rows. Storage implements `Pages`; `shuffle.Scan` is the other path."""
+"""How algorithms reach rows. Storage implements these protocols."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, Self
 
@@ -9,6 +9,7 @@ import numpy as np
 from shoal.engine.arrays import Floats, Ints, Mask
 from shoal.engine.jit import kernel
 from shoal.engine.metrics import Ball
+from shoal.engine.spill import Vector
 
 
 class Rows(NamedTuple):
@@ -18,10 +19,11 @@ class Rows(NamedTuple):
     numbers: Ints  # positions in the source
     weights: Floats | None
 
-    def chosen(self, mask: Mask) -> "Rows":
+    def chosen(self, which: Mask | Ints) -> "Rows":
         """A copy of some of the rows."""
-        weights = None if self.weights is None else self.weights[mask]
-        return Rows(self.points.compress(mask, axis=0), self.numbers[mask], weights)
+        rows = np.flatnonzero(which) if which.dtype == bool else which
+        weights = None if self.weights is None else self.weights[rows]
+        return Rows(self.points.take(rows, axis=0), self.numbers[rows], weights)
 
 
 def joined(blocks: Sequence[Rows]) -> Rows:
@@ -86,6 +88,45 @@ class OnePage:
 
     def near(self, box: Box) -> Ints:
         return np.zeros(1, np.int64)
+
+
+class Buckets(NamedTuple):
+    """The rows as a grid file divides them. Rows with one box may fill several pages."""
+
+    lows: Floats  # [page, axis], cut back to the extent of the rows
+    highs: Floats
+    weights: Floats
+    pages: Vector  # each source row's page, from 1; 0 if it is skipped
+
+
+class Source(Protocol):
+    """Prepared rows, in whichever arrangement an algorithm asks for."""
+
+    @property
+    def rows(self) -> int:
+        """How many the source has, skipped ones included."""
+
+    @property
+    def bucket_rows(self) -> int:
+        """How many fill a page of a stored index."""
+
+    def scan(self) -> Iterator[Rows]:
+        """The first access path: blocks in source order."""
+
+    def pages(self, bytes_per_row: int) -> Pages:
+        """In tiles that suit the budget."""
+
+    def patches(self) -> tuple[int, Iterator[Rows]]:
+        """The count of usable rows, and blocks of nearby ones that do not depend on the budget."""
+
+    def buckets(self, size: int) -> Buckets:
+        """Of at most `size` rows, none with two groups in it."""
+
+    def touching(self, lows: Floats, highs: Floats) -> Ints:
+        """Every (box, box) pair that meets, by the first."""
+
+    def like(self, rows: Rows) -> "Source":
+        """A source of other rows in the same space."""
 
 
 class Neighbours(Protocol):

@@ -1,11 +1,28 @@
-"""Names for the array types that the engine passes around."""
+"""The array types that the engine passes around."""
 
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
+
+from shoal.engine.errors import InputError
 
 Array = NDArray[Any]
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
+
+
+def as_floats(values: ArrayLike, name: str) -> Floats:
+    """A user's numbers as kernels want them, with no copy if they are so already."""
+    if hasattr(values, "toarray") or np.ma.is_masked(values):
+        raise InputError(f"{name} must be dense: not sparse or masked")
+    try:
+        array = np.asarray(values)
+        if array.dtype.kind not in "biufO" or (
+            array.dtype == object and any(isinstance(value, str | bytes) for value in array.flat)
+        ):
+            raise TypeError("it has text, dates or complex numbers")
+        return np.require(array, np.float64, ["C", "A", "W"])
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must hold numbers only: {error}") from None

@@ -11,14 +11,14 @@ import numpy as np
 
 from shoal.engine import tree_joins
 from shoal.engine.arrays import Floats, Ints, Mask
-from shoal.engine.jit import inline, kernel
+from shoal.engine.jit import kernel
+from shoal.engine.kd_split import partition, widest_axis
 from shoal.engine.lanes import WIDE
 from shoal.engine.metrics import Ball
 from shoal.engine.tree_joins import Tree
 from shoal.engine.workspace import Workspace
 
 _CACHED_LEVELS = 9  # a subtree this deep is finished while its rows are in cache
-_SAMPLED_ROWS = 24
 _LEAF_GRAIN = 16
 _BULK_COUNT = 2 * WIDE  # from this many missing neighbours on, it pays to count whole nodes
 
@@ -97,53 +97,11 @@ def _split(
             for place in range(top << below, (top + 1) << below):
                 start, end = place * span, min((place + 1) * span, tree.size)
                 if start + span // 2 < end:
-                    axis = _widest_axis(points, order[start:end])
+                    axis = widest_axis(points, order[start:end])
                     tree.axes[(1 << (level + below)) + place] = axis
                     for i in range(start, end):
                         values[i] = points[order[i], axis]
-                    _partition(values[start:end], order[start:end], span // 2)
-
-
-@inline
-def _widest_axis(points: Floats, rows: Ints) -> int:
-    step = max(1, len(rows) // _SAMPLED_ROWS)
-    widest, widest_span = 0, -1.0
-    for axis in range(points.shape[1]):
-        low = high = points[rows[-1], axis]
-        for i in range(0, len(rows), step):
-            low, high = min(low, points[rows[i], axis]), max(high, points[rows[i], axis])
-        if high - low > widest_span:
-            widest, widest_span = axis, high - low
-    return widest
-
-
-@inline
-def _partition(values: Floats, rows: Ints, count: int) -> None:
-    """Move the `count` smallest values to the front, and their rows with them (quickselect)."""
-    start, end, random = 0, len(values), 1
-    while start < count < end:
-        random = (random * 48271) % 2147483647
-        pivot = values[start + random % (end - start)]
-        middle = _move_forward(values, rows, start, end, pivot, False)
-        if middle == start:  # the pivot is the least value, so set its equals aside
-            start = _move_forward(values, rows, start, end, pivot, True)
-        elif middle <= count:
-            start = middle
-        else:
-            end = middle
-
-
-@inline
-def _move_forward(
-    values: Floats, rows: Ints, start: int, end: int, pivot: float, inclusive: bool
-) -> int:
-    """Lomuto's partition, with no branch to mispredict."""
-    for i in range(start, end):
-        value, row = values[i], rows[i]
-        values[i], rows[i] = values[start], rows[start]
-        values[start], rows[start] = value, row
-        start += (value < pivot) | (inclusive & (value == pivot))
-    return start
+                    partition(values[start:end], order[start:end], span // 2)
 
 
 @kernel

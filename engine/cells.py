@@ -8,7 +8,7 @@ the keys as the cell does. Nothing is hashed or searched.
 
 import math
 from itertools import product
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -41,7 +41,15 @@ class Frame(NamedTuple):
     strips: Ints  # (lowest, highest) key offsets, nearest strip first
 
 
-def frame_for(ball: Ball, box: Box, *, grouped: bool) -> Frame | None:
+def neighbours(workspace: Workspace, ball: Ball, points: Floats, box: Box, *, grouped: bool) -> Any:
+    """`access.Neighbours` for points in a box: cells where they suit, and a box tree otherwise."""
+    frame = _frame_for(ball, box, grouped=grouped)
+    if frame is None:
+        return BoxTree(workspace, ball, points)
+    return Cells.build(workspace, ball, frame, points)
+
+
+def _frame_for(ball: Ball, box: Box, *, grouped: bool) -> Frame | None:
     """The grid over a box, or None where a grid is too fine or has too many axes."""
     axes = len(box.low) - grouped
     if axes > _MOST_AXES or ball.metric.p < 1 or ball.radius < 1e-300:

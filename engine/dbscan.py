@@ -18,7 +18,7 @@ import numpy as np
 from shoal.engine.access import Neighbours, Pages, Rows, bounds
 from shoal.engine.arrays import Array, Floats, Ints, Mask
 from shoal.engine.box_tree import BoxTree
-from shoal.engine.cells import Cells, frame_for
+from shoal.engine.cells import neighbours
 from shoal.engine.disjoint_set import SpilledSets, joins, number_sets
 from shoal.engine.distinct import first_of_each
 from shoal.engine.halo import Chunk, Halo
@@ -93,14 +93,14 @@ class Dbscan:
             sets.unite(batch)
         sets.flatten()
 
-        labels = Labels(Vector(workspace, source_rows), parts)
+        labels = Labels(Vector(workspace, source_rows), parts, has_flags=True)
         numbered = workspace.map(lambda tile: self._numbered(tile, codes, sets), tiles)
         scatter(workspace, numbered, labels.codes)
         return labels
 
     def _only_tile(self, tile: range, source_rows: int) -> Labels:
         solved = self._solve(tile)
-        labels = Labels(Vector(self.workspace, source_rows), solved.parts)
+        labels = Labels(Vector(self.workspace, source_rows), solved.parts, has_flags=True)
         numbers = self.pages.read(tile).numbers
         if len(numbers) == source_rows and (numbers[1:] > numbers[:-1]).all():
             labels.codes.adopt(solved.codes)
@@ -190,10 +190,10 @@ class Dbscan:
     def _index(self, tile: Rows, points: Floats) -> Any:
         """Some or all of a tile's points, ready to meet its halo."""
         typical_weight = 1 if tile.weights is None else tile.weights.mean()
-        frame = frame_for(self.ball, bounds(tile.points), grouped=self.grouped)
-        if frame is None or self.min_samples > _MOST_COUNTED_BY_CELLS * typical_weight:
+        if self.min_samples > _MOST_COUNTED_BY_CELLS * typical_weight:
             return BoxTree(self.workspace, self.ball, points)
-        return Cells.build(self.workspace, self.ball, frame, points)
+        box = bounds(tile.points)
+        return neighbours(self.workspace, self.ball, points, box, grouped=self.grouped)
 
     def _start(self, tile: range) -> int:
         return int(self.pages.directory.starts[tile.start])

@@ -51,6 +51,16 @@ class Space:
         return self.metric == GREAT_CIRCLE
 
     @property
+    def is_projected(self) -> bool:
+        """Whether points are unit vectors."""
+        return self.on_globe or self.metric == "cosine"
+
+    @property
+    def dimensions(self) -> int:
+        """Of the surface that the points lie on."""
+        return max(1, self.features - (self.metric == "cosine"))
+
+    @property
     def axes(self) -> int:
         return self.features + self.on_globe + self.grouped
 
@@ -67,6 +77,12 @@ class Space:
             chord = math.sqrt(2 * min(eps, 2)) * (1 + self.features * _ULP)
             return ball(2, chord + 4 * _ULP)
         return ball(_ORDERS.get(self.metric) or float(p or 2), eps)
+
+    def distances(self, lengths: Floats) -> Floats:
+        """Lengths between points in the metric's own terms: metres, on the globe."""
+        if self.on_globe:
+            return np.asarray(2 * EARTH_RADIUS * np.arcsin(np.minimum(lengths / 2, 1)))
+        return lengths * lengths / 2 if self.metric == "cosine" else lengths
 
     def fitted(self, blocks: Iterable[Block], scale: str, missing: str) -> Self:
         """This space with means and scales from `blocks`, which is scanned several times."""

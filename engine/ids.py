@@ -23,6 +23,13 @@ def position_of(records: Array) -> Floats:
     return np.column_stack([groups, records["centre"], records["low"], records["high"]])
 
 
+def ids_of(parts: Ints, ids: Vector) -> Ints:
+    """Noise and skipped rows keep their negative numbers."""
+    found, members = parts.copy(), np.flatnonzero(parts >= 0)
+    found[members] = ids.take(parts[members])
+    return found
+
+
 class Numbering:
     """Gives each part an id. Pair with the last run's clusters first, then `finish`.
 
@@ -57,9 +64,7 @@ class Numbering:
         Each asks for the nearest old one, and gets it if their extents meet, closest pairs first.
         One that loses to another asks again, a few times.
         """
-        spool: Spool[Floats] = Spool(self._workspace)
-        for block in _unmarked(old, self._old):
-            spool.append(block)
+        spool = Spool.of(self._workspace, _unmarked(old, self._old))
         for _ in range(_MOST_ROUNDS if spool.rows else 0):
             if not self._pair(self._nearest(spool)):
                 break

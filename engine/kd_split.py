@@ -1,14 +1,16 @@
-"""Cutting space into compact shares of about equal counts, by a k-d tree drawn from a sample."""
+"""Cutting rows into compact shares of about equal counts, along their widest axes."""
 
 import numpy as np
 
 from shoal.engine.arrays import Floats, Ints
-from shoal.engine.jit import kernel
+from shoal.engine.jit import inline, kernel
 from shoal.engine.shuffle import Router
+
+_SAMPLED_ROWS = 24
 
 
 def plan_split(sample: Floats, axes: Ints, shares: int) -> Router:
-    """A router that cuts on `axes`, and between rows that are equal there, on the last column.
+    """A router drawn from a sample. It cuts on `axes`, or on the last column if they all tie.
 
     A cut never passes through a run of equal values, so shares do not overlap needlessly.
     """
@@ -52,3 +54,69 @@ def _route(rows: Floats, tree: Ints, fences: Floats, shares: Ints) -> None:
         while node >= 0:
             node = tree[node, 1 + (rows[row, tree[node, 0]] >= fences[node])]
         shares[row] = ~node
+
+
+def equal_parts(points: Floats, parts: int) -> tuple[Ints, Ints]:
+    """An order of the rows, and where each of the parts starts in it, and the end."""
+    order, starts = np.arange(len(points)), np.arange(parts + 1) * len(points) // parts
+    stack = np.empty((64, 2), np.int64)
+    _equal_parts(np.ascontiguousarray(points), starts, order, np.empty(len(points)), stack)
+    return order, starts
+
+
+@kernel
+def _equal_parts(points: Floats, starts: Ints, order: Ints, values: Floats, stack: Ints) -> None:
+    stack[0, 0], stack[0, 1], top = 0, len(starts) - 1, 1
+    while top:
+        top -= 1
+        first, last = stack[top, 0], stack[top, 1]
+        middle, start, end = (first + last) // 2, starts[first], starts[last]
+        if first < middle and start < end:
+            axis = widest_axis(points, order[start:end])
+            for i in range(start, end):
+                values[i] = points[order[i], axis]
+            partition(values[start:end], order[start:end], starts[middle] - start)
+            stack[top, 0], stack[top + 1, 0], stack[top + 1, 1] = middle, first, middle
+            top += 2
+
+
+@inline
+def widest_axis(points: Floats, rows: Ints) -> int:
+    step = max(1, len(rows) // _SAMPLED_ROWS)
+    widest, widest_span = 0, -1.0
+    for axis in range(points.shape[1]):
+        low = high = points[rows[-1], axis]
+        for i in range(0, len(rows), step):
+            low, high = min(low, points[rows[i], axis]), max(high, points[rows[i], axis])
+        if high - low > widest_span:
+            widest, widest_span = axis, high - low
+    return widest
+
+
+@inline
+def partition(values: Floats, rows: Ints, count: int) -> None:
+    """Move the `count` smallest values to the front, and their rows with them (quickselect)."""
+    start, end, random = 0, len(values), 1
+    while start < count < end:
+        random = (random * 48271) % 2147483647
+        pivot = values[start + random % (end - start)]
+        middle = move_forward(values, rows, start, end, pivot, False)
+        if middle == start:  # the pivot is the least value, so set its equals aside
+            start = move_forward(values, rows, start, end, pivot, True)
+        elif middle <= count:
+            start = middle
+        else:
+            end = middle
+
+
+@inline
+def move_forward(
+    values: Floats, rows: Ints, start: int, end: int, pivot: float, inclusive: bool
+) -> int:
+    """Lomuto's partition, with no branch to mispredict."""
+    for i in range(start, end):
+        value, row = values[i], rows[i]
+        values[i], rows[i] = values[start], rows[start]
+        values[start], rows[start] = value, row
+        start += (value < pivot) | (inclusive & (value == pivot))
+    return start

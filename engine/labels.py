@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shoal.engine.arrays import Ints, Mask
+from shoal.engine.arrays import Array, Ints, Mask
 from shoal.engine.spill import Vector
 
 SKIPPED = -2
@@ -20,10 +20,15 @@ CORE = 1
 NEW_LOCATION = 2  # set on exactly one of the rows that share a point
 PART_STEP = 4
 
+TREE_NODE = np.dtype([("parent", "i8"), ("height", "f8"), ("size", "f8"), ("part", "i8")])
+"""A root's parent is -1. `part` is the one part that all the node's rows are in, or SKIPPED."""
+
 
 class Labels(NamedTuple):
     codes: Vector
     parts: int  # more than any part's number
+    has_flags: bool = False  # whether the codes mark core rows and new locations
+    tree: Array | None = None  # a dendrogram, as records of TREE_NODE
 
 
 def code_of(parts: Any) -> Any:

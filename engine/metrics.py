@@ -1,7 +1,7 @@
 """Distances as kernels see them.
 
 A distance is the `root` of a total, which `fold` builds from the gap on each axis in turn.
-Kernels compare totals and never take roots. `fold` never falls as a gap grows, so gaps to a
+Kernels compare totals, and take roots only to report them. `fold` never falls as a gap grows, so gaps to a
 box bound the totals to everything in it, rounding included.
 
 Cosine and great-circle distances are chords between unit vectors (see `features`).
@@ -9,10 +9,12 @@ Cosine and great-circle distances are chords between unit vectors (see `features
 
 import math
 import struct
+import sys
 from bisect import bisect_right
 from functools import reduce
 from typing import Any, NamedTuple
 
+import numpy as np
 from numba.extending import overload
 
 from shoal.engine.arrays import Floats
@@ -31,8 +33,8 @@ class Euclidean(NamedTuple):
     def fold(self, total: Lanes, gap: Lanes) -> Lanes:
         return total + gap * gap
 
-    def root(self, total: float) -> float:
-        return math.sqrt(total)
+    def root(self, total: Any) -> Any:
+        return np.sqrt(total)
 
 
 class Manhattan(NamedTuple):
@@ -41,7 +43,7 @@ class Manhattan(NamedTuple):
     def fold(self, total: Lanes, gap: Lanes) -> Lanes:
         return total + abs(gap)
 
-    def root(self, total: float) -> float:
+    def root(self, total: Any) -> Any:
         return total
 
 
@@ -51,7 +53,7 @@ class Chebyshev(NamedTuple):
     def fold(self, total: Lanes, gap: Lanes) -> Lanes:
         return max(total, abs(gap))
 
-    def root(self, total: float) -> float:
+    def root(self, total: Any) -> Any:
         return total
 
 
@@ -66,8 +68,8 @@ class WholeMinkowski(NamedTuple):
             power = power * abs(gap)
         return total + power
 
-    def root(self, total: float) -> float:
-        return math.pow(total, 1 / self.p)
+    def root(self, total: Any) -> Any:
+        return total ** (1 / self.p)
 
 
 class Minkowski(NamedTuple):
@@ -76,8 +78,8 @@ class Minkowski(NamedTuple):
     def fold(self, total: Lanes, gap: Lanes) -> Lanes:
         return total + abs(gap) ** self.p
 
-    def root(self, total: float) -> float:
-        return math.pow(total, 1 / self.p)
+    def root(self, total: Any) -> Any:
+        return total ** (1 / self.p)
 
 
 class ScaledMinkowski(NamedTuple):
@@ -89,7 +91,7 @@ class ScaledMinkowski(NamedTuple):
         larger, smaller = max(total, abs(gap)), min(total, abs(gap))
         return larger * ((smaller / max(larger, 5e-324)) ** self.p + 1.0) ** (1.0 / self.p)
 
-    def root(self, total: float) -> float:
+    def root(self, total: Any) -> Any:
         return total
 
 
@@ -105,7 +107,17 @@ def _compiled_fold(metric: Any, total: Any, gap: Any) -> Any:
     return metric.instance_class.fold
 
 
+def root(metric: Metric, total: float) -> float:
+    """`metric.root`, for kernels."""
+    return float(metric.root(total))
+
+
+def _compiled_root(metric: Any, total: Any) -> Any:
+    return metric.instance_class.root
+
+
 overload(fold, jit_options=INLINE_OPTIONS, strict=False)(_compiled_fold)
+overload(root, jit_options=INLINE_OPTIONS, strict=False)(_compiled_root)
 
 
 class Ball(NamedTuple):
@@ -127,13 +139,18 @@ def ball(p: float, radius: float, *, on_sphere: bool = False) -> Ball:
 
     def is_beyond(bits: int) -> bool:
         try:
-            return metric.root(_float(bits)) > radius
+            return bool(metric.root(_float(bits)) > radius)
         except OverflowError:
             return True
 
     # The largest total whose root is within the radius: floats sort as their bit patterns do.
     limit = _float(bisect_right(range(0x7FF << 52), False, key=is_beyond) - 1)
     return Ball(metric, float(radius), max(limit, metric.fold(0.0, radius)), on_sphere)
+
+
+def anywhere() -> Ball:
+    """A Euclidean ball that holds every row of one group, and none of another."""
+    return Ball(Euclidean(), math.inf, sys.float_info.max, False)
 
 
 def _metric(p: float, radius: float) -> Metric:

@@ -9,11 +9,11 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from shoal.engine.errors import InputError, brief
+from shoal.engine.errors import InputError, brief, suggestion
 
 Parser = Callable[[Any], Any]
 Declared = TypeVar("Declared")
@@ -57,11 +57,23 @@ def parsed(declaration: type[Declared], given: dict[str, Any]) -> Declared:
     options = {each.name: each for each in options_of(declaration)}
     values = {}
     for name, value in given.items():
-        try:
-            values[name] = options[name].default if value is None else options[name].parse(value)
-        except ValueError as expected:
-            raise InputError(f"{name} must be {expected}, not {brief(value)}") from None
+        each = options[name]
+        values[name] = each.default if value is None else checked(name, each.parse, value)
     return declaration(**values)
+
+
+def parsed_parts(parts: Sequence[type[Any]], given: dict[str, Any]) -> list[Any]:
+    """An instance of each declaration, from the options of them all in one dict."""
+    homes = {each.name: part for part in parts for each in options_of(part)}
+    for name in given.keys() - homes.keys():
+        raise InputError(f"there is no option {name!r}{suggestion(name, homes)}")
+    return [parsed(part, {k: v for k, v in given.items() if homes[k] is part}) for part in parts]
+
+
+def changed_values(*parts: Any) -> dict[str, Any]:
+    """The options that differ from their defaults. `parsed_parts` takes them back."""
+    values = [(each, getattr(part, each.name)) for part in parts for each in options_of(part)]
+    return {each.name: value for each, value in values if value != each.default}
 
 
 def _number(value: Any) -> float:
@@ -81,6 +93,30 @@ def whole(least: int, most: int) -> Parser:
         return int(number)
 
     return parse
+
+
+def at_least(least: float) -> Parser:
+    def parse(value: Any) -> float:
+        if not least <= _number(value) < math.inf:
+            raise ValueError(f"a number of at least {least}")
+        return _number(value)
+
+    return parse
+
+
+def coordinates(value: str) -> list[float]:
+    found = [_number(part) for part in value.split(",")]
+    if any(map(math.isnan, found)):
+        raise ValueError("numbers with commas between, such as 1.5,2.5")
+    return found
+
+
+def checked(name: str, parse: Parser, value: Any) -> Any:
+    """One parsed value."""
+    try:
+        return parse(value)
+    except ValueError as expected:
+        raise InputError(f"{name} must be {expected}, not {brief(value)}") from None
 
 
 def exponent(value: Any) -> float | str:

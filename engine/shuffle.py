@@ -9,7 +9,7 @@ from shoal.engine.arrays import Array, Ints
 from shoal.engine.spill import Spool, Vector, grouped, rebatched
 from shoal.engine.workspace import Workspace
 
-FAN_OUT = 64  # spools filled at once; each may hold a file open
+FAN_OUT = 128  # spools filled at once; each may hold a file open
 _SAMPLED_PER_SHARE = 64
 
 Router = Callable[[Array], Array]  # the share that each row of a block belongs to
@@ -117,6 +117,28 @@ def sort_records(workspace: Workspace, blocks: Iterable[Array]) -> Iterator[Arra
         records = np.concatenate(list(share))
         records.sort()
         yield records.view(">u8").reshape(-1, width).astype(np.uint64)
+
+
+def sort_pairs(workspace: Workspace, pairs: Scan) -> Iterator[Ints]:
+    """Blocks of (key, value) by key. Many rows with one key come out in several blocks."""
+
+    def plan(few: Ints, shares: int) -> Router:
+        keys = np.unique(few[:, 0])
+        if len(keys) == 1:
+            return lambda block: np.select(
+                [block[:, 0] < keys[0], block[:, 0] > keys[0]],
+                [0, 3],
+                1 + np.arange(len(block)) % 2,
+            )
+        fences = keys[np.maximum(np.arange(1, shares) * len(keys) // shares, 1)]
+        return lambda block: np.searchsorted(fences, block[:, 0], side="right")
+
+    def sort(share: Scan) -> Ints:
+        block = np.concatenate(list(share))
+        return block.take(np.ascontiguousarray(block[:, 0]).argsort(), axis=0)
+
+    limit = max(4, min(workspace.work_bytes // (128 * workspace.tasks), 1 << 18))
+    return workspace.map(sort, divide(workspace, pairs, limit, plan))
 
 
 def ordered_words(values: Array) -> Array:

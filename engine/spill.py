@@ -41,6 +41,17 @@ class Spool(Generic[Block]):
         self._lock = threading.Lock()
         weakref.finalize(self, lambda held=self._reserved: workspace.release(held[0]))  # type: ignore[misc]
 
+    @classmethod
+    def of(cls, workspace: Workspace, blocks: Iterable[Block]) -> "Spool[Block]":
+        """The blocks that have rows."""
+        spool = cls(workspace)
+        spool.extend(blocks)
+        return spool
+
+    def extend(self, blocks: Iterable[Block]) -> None:
+        for block in filter(len, blocks):
+            self.append(block)
+
     def append(self, block: Block) -> None:
         """Add a block. It must own its memory, and nobody may change it afterwards."""
         size = block.nbytes + _BLOCK_OVERHEAD

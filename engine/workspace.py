@@ -1,5 +1,6 @@
 """What a run may use: memory, threads, scratch files and the user's attention."""
 
+import errno
 import os
 import tempfile
 import threading
@@ -18,6 +19,7 @@ from shoal.engine.progress import Progress
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LEAST_TASK_BYTES = 4 << 20
 _MOST_BLOCK_BYTES = 2 << 20
 
@@ -52,9 +54,13 @@ class Workspace:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, _: object, failure: BaseException | None, __: object) -> None:
         self.stop[0] = 1
         self._pool.shutdown(wait=failure is None, cancel_futures=True)
+        if isinstance(failure, OSError) and failure.errno in _NO_ROOM:
+            raise ShoalError(
+                f"cannot write scratch files: {failure.strerror}; choose another --scratch-dir"
+            ) from failure
 
     @property
     def tasks(self) -> int:

@@ -25,10 +25,10 @@ def about_outcome(job: Job, facts: dict[str, Any]) -> Iterator[str]:
             "their cluster is NULL."
         )
     if rows > skipped and not clusters:
-        yield "Every row is noise. Try a larger --eps or a smaller --min-samples."
+        yield f"Every row is noise. Try {job.algorithm.for_more}."
     if clusters == 1 and noise <= (rows - skipped) // 10:
         rest = "Nearly every row" if noise else "Every row"
-        yield f"{rest} is in one cluster. Try a smaller --eps or a larger --min-samples."
+        yield f"{rest} is in one cluster. Try {job.algorithm.for_several}."
 
 
 def about_scales(

@@ -1,41 +1,68 @@
 """A job: what to cluster and how. Flags, Python calls and the catalog all lead to one of these."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from shoal.engine.algorithms import GREAT_CIRCLE, Algorithm, algorithm_named
-from shoal.engine.errors import InputError, suggestion
+from shoal.engine.errors import InputError
 from shoal.engine.options import (
+    changed_values,
     choice,
     folder,
     memory_size,
     names,
     option,
-    options_of,
-    parsed,
+    parsed_parts,
     text,
-    values_of,
     whole,
 )
 
 
 @dataclass(kw_only=True)
-class Data:
-    """The rows, the features, and where the result goes."""
+class Features:
+    """The columns that make a row's point, and those that identify it."""
 
     columns: tuple[str, ...] = option(
         (), names, "A,B", "The features. A column may be a numeric array or a pgvector vector."
     )
     lon: str | None = option(None, text, "COLUMN", "Longitude in degrees, instead of --columns.")
     lat: str | None = option(None, text, "COLUMN", "Latitude in degrees.")
+    key: tuple[str, ...] = option(
+        (), names, "A,B", "What identifies a row; by default the primary key, or SQLite's rowid."
+    )
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        return (self.lon, self.lat) if self.lon and self.lat else self.columns
+
+    def named(self, features: tuple[str, ...]) -> Self:
+        """With the features spelled another way."""
+        if self.columns:
+            return replace(self, columns=features)
+        return replace(self, lon=features[0], lat=features[1])
+
+    def checked_metric(self, metric: str | None) -> str | None:
+        """The metric to use, if the features are named properly and go with the one given."""
+        if bool(self.lon) != bool(self.lat):
+            raise InputError("--lon and --lat go together")
+        if bool(self.lon) == bool(self.columns):
+            raise InputError("name the features with either --columns a,b or --lon a --lat b")
+        if self.lon and metric not in (None, GREAT_CIRCLE):
+            raise InputError(f"--lon and --lat are measured on the globe, not by {metric}")
+        if self.columns and metric == GREAT_CIRCLE:
+            raise InputError("great-circle distances need --lon and --lat instead of --columns")
+        return GREAT_CIRCLE if self.lon else metric
+
+
+@dataclass(kw_only=True)
+class Data(Features):
+    """The rows, their preparation, and where the result goes."""
+
     name: str | None = option(
         None,
         text,
         "NAME",
         "The result's name; <table>_<algorithm> by default. A rerun replaces it.",
-    )
-    key: tuple[str, ...] = option(
-        (), names, "A,B", "What identifies a row; by default the primary key, or SQLite's rowid."
     )
     keep: tuple[str, ...] = option((), names, "A,B", "Copy these columns into the result.")
     where: str | None = option(None, text, "SQL", "Cluster only the rows that meet this condition.")
@@ -54,6 +81,13 @@ class Data:
     )  # fmt: skip
     write_column: str | None = option(
         None, text, "COLUMN", "Also store each label in this column of the source table."
+    )
+    sample: int | None = option(
+        None, whole(1, 2**53), "N",
+        "Cluster this many rows, spread over the pages, and carry the result to every row.",
+    )  # fmt: skip
+    index: str = option(
+        "auto", choice("auto", "none"), "auto|none", "Whether to use a stored index that matches."
     )
     seed: int = option(0, whole(0, 2**32 - 1), "N", "The seed of any random choice.")
 
@@ -82,45 +116,21 @@ class Job:
     def of(cls, table: str, algorithm: str, options: dict[str, Any]) -> "Job":
         """A job from its options in one flat dict, checked as far as can be without a database."""
         parts = (algorithm_named(algorithm), Data, Resources)
-        homes = {each.name: part for part in parts for each in options_of(part)}
-        for name in options.keys() - homes.keys():
-            raise InputError(f"there is no option {name!r}{suggestion(name, homes)}")
-        if not isinstance(table, str) or "\0" in table:
-            raise InputError("the table must be given by its name")
-        given = [{k: v for k, v in options.items() if homes[k] is part} for part in parts]
-        job = cls(table, *map(parsed, parts, given))
-        job._check()
+        job = cls(check_table(table), *parsed_parts(parts, options))
+        data = job.data
+        job.algorithm.metric = data.checked_metric(job.algorithm.metric)
+        if data.lon and (data.log or data.scale != "none" or data.missing == "mean"):
+            raise InputError("--log, --scale and --missing mean do not apply to --lon and --lat")
+        job.algorithm.check()
         return job
 
     @property
     def options(self) -> dict[str, Any]:
         """The options that differ from their defaults. `Job.of` takes them back."""
-        parts = (self.algorithm, self.data, self.resources)
-        defaults = {each.name: each.default for part in parts for each in options_of(part)}
-        values = {name: value for part in parts for name, value in values_of(part).items()}
-        return {name: value for name, value in values.items() if value != defaults[name]}
+        return changed_values(self.algorithm, self.data, self.resources)
 
-    @property
-    def features(self) -> tuple[str, ...]:
-        data = self.data
-        return (data.lon, data.lat) if data.lon and data.lat else data.columns
 
-    def _check(self) -> None:
-        data, algorithm = self.data, self.algorithm
-        if bool(data.lon) != bool(data.lat):
-            raise InputError("--lon and --lat go together")
-        if bool(data.lon) == bool(data.columns):
-            raise InputError("name the features with either --columns a,b or --lon a --lat b")
-        if data.lon:
-            if algorithm.metric not in (None, GREAT_CIRCLE):
-                raise InputError(
-                    f"--lon and --lat are measured on the globe, not by {algorithm.metric}"
-                )
-            if data.log or data.scale != "none" or data.missing == "mean":
-                raise InputError(
-                    "--log, --scale and --missing mean do not apply to --lon and --lat"
-                )
-            algorithm.metric = GREAT_CIRCLE
-        elif algorithm.metric == GREAT_CIRCLE:
-            raise InputError("great-circle distances need --lon and --lat instead of --columns")
-        algorithm.check()
+def check_table(table: object) -> str:
+    if not isinstance(table, str) or "\0" in table:
+        raise InputError("the table must be given by its name")
+    return table

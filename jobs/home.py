@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from shoal.engine.errors import InputError
 from shoal.storage import views
 from shoal.storage.address import Address, address_of
 from shoal.storage.catalog import Catalog, Entry
@@ -30,11 +31,19 @@ class Home:
         with (
             (self.store or self.source).open() as store,
             Catalog(store, self.catalog_schema) as catalog,
-            store.transaction(writes=writes),
+            catalog.transaction(writes=writes),
         ):
-            if writes:
-                catalog.act_as_owner()
             yield catalog
+
+    def check_source(self, what: str, stored: str | None) -> None:
+        """Refuse to read another database than the one that a definition was made on."""
+        if stored not in (None, self.store and self.source.place):
+            raise InputError(
+                f"{what} is on a table in {stored}; use it there, with its own database as "
+                "--store, or define it anew"
+            )
+        if stored is None and self.store is not None:
+            raise InputError(f"{what} is on a table in the store itself; leave out --store")
 
     def entries(self) -> list[Entry]:
         with self.catalog(writes=False) as catalog:
@@ -54,10 +63,14 @@ class Home:
             views.drop(catalog, [catalog.named(typed)])
 
     def uninstall(self) -> list[Entry]:
-        """Remove every clustering and the catalog. Returns the clusterings."""
+        """Remove every clustering and index, and the catalog. Returns the clusterings."""
         with self.catalog(writes=True) as catalog:
             catalog.lock(None)
             entries = catalog.entries()
             views.drop(catalog, entries)
+            if catalog.is_installed():
+                from shoal.storage.index.upkeep import drop_indexes
+
+                drop_indexes(catalog, catalog.indexes.all())
             catalog.uninstall()
         return entries

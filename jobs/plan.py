@@ -3,8 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from shoal.engine.algorithms import GREAT_CIRCLE
 from shoal.engine.errors import InputError
-from shoal.jobs.definition import Job
+from shoal.jobs.definition import Data, Job
 from shoal.jobs.home import Home
 from shoal.storage import layout, views
 from shoal.storage.catalog import Catalog, Entry
@@ -24,6 +25,7 @@ class Plan:
     logged: tuple[Column, ...]
     store_dialect: str | None  # None when the result goes beside the source
     previous: Entry | None
+    index: str | None = None  # a stored one that has the rows
     label_column: LabelColumn | None = None
     overwrites_column: bool = False  # the user has let Shoal fill a column of their own
 
@@ -40,7 +42,7 @@ class Plan:
 
 def make_plan(home: Home, job: Job, *, overwrite: bool) -> Plan:
     with home.source.open() as source, source.transaction(writes=False):
-        selection = _selection(source, job)
+        selection = select(source, job.table, job.data)
         logged = _columns(source, selection.table, job.data.log)
         source.check_readable(selection)
     for column in set(logged) - set(selection.features):
@@ -52,9 +54,10 @@ def make_plan(home: Home, job: Job, *, overwrite: bool) -> Plan:
         name = _result_name(catalog, job, selection, beside=home.store is None)
         layout.check_names(store, selection)
         store.check_writable(name, catalog.own_name(""))
-        views.in_the_way(catalog, name, overwrite=overwrite)
+        views.in_the_way(catalog, name, job.algorithm.has_tree, overwrite=overwrite)
         dialect = store.dialect if home.store else None
         plan = Plan(job, name, selection, logged, dialect, catalog.entry(name))
+        plan.index = _matching_index(catalog, plan, home)
         has_result = home.store is None and views.shows_key(catalog, plan.previous, selection.key)
 
     if job.data.write_column is not None:
@@ -64,11 +67,11 @@ def make_plan(home: Home, job: Job, *, overwrite: bool) -> Plan:
     return plan
 
 
-def _selection(source: Database, job: Job) -> Selection:
-    table, data = source.table(job.table), job.data
+def select(source: Database, typed_table: str, data: Data) -> Selection:
+    table = source.table(typed_table)
     key, groups, keep, features = (
         _columns(source, table, typed)
-        for typed in (data.key, data.group_by, data.keep, job.features)
+        for typed in (data.key, data.group_by, data.keep, data.features)
     )
     key = key or table.key
     needed = tuple(dict.fromkeys((key or features) + groups))
@@ -134,16 +137,45 @@ def _plan_column(
         plan.overwrites_column = True
 
 
+def _matching_index(catalog: Catalog, plan: Plan, home: Home) -> str | None:
+    """An index has keys and features only, of every row, as they are in the table."""
+    selection, data, metric = plan.selection, plan.job.data, plan.job.algorithm.metric
+    is_plain = not (data.where or data.weight or data.log or data.group_by or selection.kept)
+    if data.index == "none" or not is_plain or data.scale != "none" or data.missing == "mean":
+        return None
+    source = home.source.place if home.store else None
+    wanted = [
+        source,
+        str(selection.table.name),
+        *map(list, map(exactly, (selection.key, selection.features))),
+    ]
+    found = []
+    for entry in catalog.indexes.all():
+        options, theirs = entry.definition["options"], entry.state["metric"]
+        features = options.get("columns") or [options["lon"], options["lat"]]
+        has_points = theirs == metric or not {theirs, metric} & {"cosine", GREAT_CIRCLE}
+        if has_points and wanted == [
+            entry.definition["source"],
+            entry.definition["table"],
+            options["key"],
+            features,
+        ]:
+            found.append(entry)
+    # GRID clustering can use a grid file's buckets as they are.
+    is_grid = plan.job.algorithm.name == "grid"
+    found.sort(key=lambda entry: (entry.state["kind"] == "gridfile") != is_grid)
+    return found[0].name if found else None
+
+
+def exactly(columns: tuple[Column, ...]) -> tuple[str, ...]:
+    return tuple(spelled(column.name) for column in columns)
+
+
 def _as_stored(plan: Plan) -> Job:
     """A refresh then finds the same objects, whatever the search path or the primary key is."""
-
-    def exactly(columns: tuple[Column, ...]) -> tuple[str, ...]:
-        return tuple(spelled(column.name) for column in columns)
-
-    selection, data = plan.selection, plan.job.data
-    features = exactly(selection.features)
+    selection = plan.selection
     data = replace(
-        data,
+        plan.job.data.named(exactly(selection.features)),
         name=str(plan.name),
         key=exactly(selection.key),
         keep=exactly(selection.carried[len(selection.carried) - selection.kept :]),
@@ -152,8 +184,4 @@ def _as_stored(plan: Plan) -> Job:
         weight=spelled(selection.weight.name) if selection.weight else None,
         write_column=spelled(plan.label_column.name) if plan.label_column else None,
     )
-    if data.columns:
-        data.columns = features
-    else:
-        data.lon, data.lat = features
     return replace(plan.job, table=str(selection.table.name), data=data)

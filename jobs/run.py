@@ -1,23 +1,20 @@
 """One run of a job: table -> blocks -> features -> pages -> algorithm -> labels -> result."""
 
-import errno
 import logging
 import secrets
 import time
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
 
-from shoal.engine.access import Rows
-from shoal.engine.distinct import number_groups
 from shoal.engine.errors import InputError, ShoalError
 from shoal.engine.features import Fit, Space
 from shoal.engine.ids import Numbering
 from shoal.engine.labels import Labels
 from shoal.engine.progress import Progress
+from shoal.engine.sampling import label_by_sample
 from shoal.engine.spill import Vector
 from shoal.engine.summary import Summary, summarise
 from shoal.engine.workspace import Workspace
@@ -28,7 +25,7 @@ from shoal.jobs.plan import Plan, make_plan
 from shoal.storage import layout, views
 from shoal.storage.catalog import Catalog, Entry
 from shoal.storage.extract import Extract
-from shoal.storage.paging import PageLimits, scratch_pages
+from shoal.storage.names import quote
 from shoal.storage.result_tables import ResultWriter
 
 
@@ -42,15 +39,7 @@ def refresh(
 ) -> Entry:
     """Run a stored definition again. `resources` override its own, for this run only."""
     stored = home.entry(typed).definition
-    if stored["source"] not in (None, home.store and home.source.place):
-        raise InputError(
-            f"{typed!r} clusters a table in {stored['source']}; refresh it there, with its "
-            "result's database as --store, or define it anew with `run`"
-        )
-    if stored["source"] is None and home.store is not None:
-        raise InputError(
-            f"{typed!r} clusters a table in the store itself; refresh it without --store"
-        )
+    home.check_source(repr(typed), stored["source"])
     given = {name: value for name, value in resources.items() if value is not None}
     job = Job.of(stored["table"], stored["algorithm"], stored["options"] | given)
     return _execute(home, job, progress, overwrite=False, refreshes=stored, refit=refit)
@@ -67,16 +56,8 @@ def _execute(
 ) -> Entry:
     started = time.perf_counter()
     plan = make_plan(home, job, overwrite=overwrite)
-    try:
-        with Workspace(**asdict(job.resources), progress=progress) as workspace:
-            attempt = _Run(home, plan, workspace, started, overwrite, refreshes)
-            entry = attempt.execute(refit=refit)
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise ShoalError(
-                f"cannot write scratch files: {error.strerror}; choose another --scratch-dir"
-            ) from error
-        raise
+    with Workspace(**asdict(job.resources), progress=progress) as workspace:
+        entry = _Run(home, plan, workspace, started, overwrite, refreshes).execute(refit=refit)
     for warning in entry.facts["warnings"]:
         logging.getLogger("shoal").warning("%s", warning)
     return entry
@@ -93,12 +74,13 @@ class _Run:
 
     def execute(self, *, refit: bool) -> Entry:
         workspace, plan = self.workspace, self.plan
-        extract = self._read()
+        extract = self._from_index() or self._read()
         space, is_new_fit = self._space(extract, refit=refit)
-        labels = self._label(extract, space)
+        labels, sample = self._label(extract, space)
         workspace.progress.stage("Summarising")
         summary = summarise(workspace, space, extract, labels)
-        facts = self._facts(extract, space, summary)
+        summary.skipped += extract.absent
+        facts = self._facts(extract, space, summary, sample)
         fit = asdict(space.fit) if extract.rows > summary.skipped or not is_new_fit else None
         with self.home.catalog(writes=True) as catalog:
             entry, ids = self._publish(catalog, extract, labels, summary, fit, facts)
@@ -106,6 +88,32 @@ class _Run:
             entry.facts["written"] = self._write_column(extract, labels, ids)
         entry.facts["seconds"] = self._seconds
         return entry
+
+    def _from_index(self) -> Extract | None:
+        """None if the table must be read after all, which also reports any fault in its rows."""
+        plan, resources = self.plan, self.plan.job.resources
+        if plan.index is None:
+            return None
+        from shoal.jobs import indexes
+        from shoal.storage.index.copy import IndexCopy
+
+        def copy(session: indexes.Session) -> IndexCopy:
+            return IndexCopy(
+                self.workspace, plan.selection, session.catalog, session.entry.token, session.index
+            )
+
+        try:
+            where = self.home, quote(plan.index)
+            extract = indexes.using(*where, copy, resources, self.workspace.progress, pool_bytes=0)
+        except InputError as error:
+            logging.getLogger("shoal").warning("Not using the index %s: %s.", plan.index, error)
+            extract = None
+        if extract is None or (extract.absent and plan.job.data.missing == "error"):
+            plan.index = None
+            return None
+        with self.home.source.open() as source:
+            extract.key_as(source.carried_as(plan.selection.key, plan.store_dialect)[0])
+        return extract
 
     def _read(self) -> Extract:
         plan, data = self.plan, self.plan.job.data
@@ -133,30 +141,24 @@ class _Run:
             raise InputError("the number of features has changed; refresh with --refit")
         return replace(space, fit=Fit(**plan.previous.fit)), False
 
-    def _label(self, extract: Extract, space: Space) -> Labels:
-        workspace, algorithm, rows = self.workspace, self.plan.job.algorithm, extract.rows
-        limits = PageLimits.within(workspace, rows, algorithm.bytes_per_row(space.axes))
-        pages = scratch_pages(workspace, self._prepared(extract, space), rows, space.axes, limits)
-        return algorithm.label(workspace, space, pages, rows, locations=True)
+    def _label(self, extract: Extract, space: Space) -> tuple[Labels, dict[str, Any] | None]:
+        """The labels, and the facts of the sample if they rest on one."""
+        job, source = self.plan.job, extract.source(space)
+        if job.data.sample is None:
+            return job.algorithm.label(self.workspace, space, source, locations=True), None
+        return label_by_sample(self.workspace, space, job.algorithm, source, job.data.sample)
 
-    def _prepared(self, extract: Extract, space: Space) -> Iterator[Rows]:
-        groups = None
-        if space.grouped:
-            groups = number_groups(self.workspace, extract.group_digests, extract.rows)
-        start = 0
-        for block in extract:
-            yield space.prepare(
-                block, start, None if groups is None else groups.read(start, len(block))
-            )
-            start += len(block)
-
-    def _facts(self, extract: Extract, space: Space, summary: Summary) -> dict[str, Any]:
+    def _facts(
+        self, extract: Extract, space: Space, summary: Summary, sample: dict[str, Any] | None
+    ) -> dict[str, Any]:
         facts: dict[str, Any] = {
             "rows": extract.rows,
             "clusters": summary.records.rows,
             "noise": summary.noise,
             "skipped": summary.skipped,
-            "exact": True,
+            "exact": sample is None,
+            "sample": sample,
+            "index": self.plan.index,
             "mode": "full",
         }
         features = [column.name for column in self.plan.selection.features]
@@ -178,39 +180,40 @@ class _Run:
         previous = catalog.entry(name)
         if self.refreshes and (previous is None or previous.definition != self.refreshes):
             raise ShoalError(f"{name} was dropped or redefined while it was being refreshed")
-        replaced = views.in_the_way(catalog, name, overwrite=self.overwrite)
+        replaced = views.in_the_way(
+            catalog, name, labels.tree is not None, overwrite=self.overwrite
+        )
 
         token = secrets.token_hex(6)
         tables = layout.Tables.of_result(catalog, token)
-        writer = ResultWriter(self.workspace, catalog.database, extract, tables)
-        writer.write_labels(labels)
+        writer = ResultWriter(self.workspace, catalog.database, extract, tables, labels)
+        writer.write_labels()
         basis, next_id = (previous.basis, previous.next_id) if previous else (None, 0)
         numbering = Numbering(self.workspace, summary.records, labels.parts, next_id)
         if basis is not None and summary.records.rows:
             writer.pair(numbering, basis, layout.Tables.of_result(catalog, basis.result))
         ids = numbering.finish()
         writer.write_clusters(summary.records, ids)
+        writer.write_tree(ids)
+        selects = layout.selects(selection, extract.widths, tables, labels)
         if extract.rows > summary.skipped:  # an empty source may be in the middle of a reload
             basis = writer.basis(token)
 
         facts |= {
-            "sql": [catalog.for_people(view) for view in layout.Tables.views(name)],
+            "sql": [catalog.for_people(view) for view in layout.Tables.views(name)[: len(selects)]],
             "published": datetime.now(UTC).isoformat(timespec="seconds"),
             "seconds": self._seconds,
         }
         definition = self.refreshes or self.plan.definition(self.home)
         entry = Entry(name, definition, fit, token, basis, numbering.next_id, facts)
         catalog.save(entry)
-        selects = (
-            layout.labels_view(selection, tables),
-            layout.clusters_view(selection, extract.widths, tables),
-        )
         views.swap(
             catalog,
             name,
             selects,
             replaced,
-            (previous.results if previous else set()) - entry.results,
+            previous,
+            entry.results,
         )
         return entry, ids
 

@@ -1,9 +1,11 @@
-"""Shoal's record of its clusterings. It installs and upgrades itself on the first write."""
+"""Shoal's record of clusterings and indexes. It installs and upgrades itself on the first write."""
 
 import re
 import threading
-from dataclasses import asdict, dataclass
-from typing import Any, Self
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Generic, Self, TypeVar
 
 import sqlalchemy as sa
 
@@ -12,6 +14,9 @@ from shoal.migrations import REVISIONS
 from shoal.storage.database import Database
 from shoal.storage.names import Name, quote, relation_readings, spelled
 
+Record = TypeVar("Record", bound="IndexEntry | Capture")
+
+_TYPES: dict[Any, Any] = {str: sa.Text, int: sa.BigInteger}
 _OWN_NAMES = re.compile(r"clusterings|catalog_version|indexes|captures|[a-z]+_[0-9a-f]{12}")
 _ALEMBIC_LOCK = threading.Lock()  # Alembic keeps its context in a global
 
@@ -44,11 +49,65 @@ class Entry:
         return {self.result} if self.basis is None else {self.result, self.basis.result}
 
 
-def clusterings_table(name: Name) -> sa.Table:
-    """The table as the latest migration leaves it. `schema` is empty in SQLite."""
+@dataclass
+class IndexEntry:
+    name: str
+    token: str  # in the names of its tables; new with each build
+    definition: dict[str, Any]
+    state: dict[str, Any]
+
+
+@dataclass
+class Capture:
+    """A change log on a table."""
+
+    token: str
+    source: str  # empty once its triggers are no longer on the table of that name
+    key: list[str]
+    epoch: str  # new whenever the log may have missed something
+    stamp: str  # see `ChangeLog.stamp`
+    version: int  # the schema version that the stamp holds for
+    horizon: int  # see `ChangeLog.trim`
+
+
+class Records(Generic[Record]):
+    """A table with a column for each field of a dataclass, keyed by the first."""
+
+    def __init__(self, catalog: "Catalog", name: str, kind: type[Record]) -> None:
+        self._catalog, self._kind, stored = catalog, kind, catalog.own_name(name)
+        columns = [
+            sa.Column(
+                each.name, _TYPES.get(each.type, sa.JSON), primary_key=not place, nullable=False
+            )
+            for place, each in enumerate(fields(kind))
+        ]
+        self._key = columns[0]
+        self.table = sa.Table(stored.name, catalog.metadata, *columns)
+
+    def all(self) -> list[Record]:
+        if not self._catalog.is_installed():
+            return []
+        rows = self._catalog.connection.execute(sa.select(self.table).order_by(self._key))
+        return [self._kind(*row) for row in rows]
+
+    def get(self, key: str) -> Record | None:
+        return next((each for each in self.all() if getattr(each, self._key.name) == key), None)
+
+    def save(self, record: Record) -> None:
+        values, execute = asdict(record), self._catalog.connection.execute
+        chosen = self._key == values[self._key.name]
+        if not execute(sa.update(self.table).where(chosen).values(values)).rowcount:
+            execute(sa.insert(self.table).values(values))
+
+    def delete(self, key: str) -> None:
+        self._catalog.connection.execute(sa.delete(self.table).where(self._key == key))
+
+
+def _clusterings_table(name: Name, metadata: sa.MetaData) -> sa.Table:
+    """`schema` is empty in SQLite."""
     return sa.Table(
         name.name,
-        sa.MetaData(schema=name.schema),
+        metadata,
         sa.Column("schema", sa.Text, primary_key=True),
         sa.Column("name", sa.Text, primary_key=True),
         *(sa.Column(c, sa.JSON, nullable=False) for c in ("definition", "fit", "basis", "facts")),
@@ -58,11 +117,16 @@ def clusterings_table(name: Name) -> sa.Table:
 
 
 class Catalog:
-    """Open it outside a transaction, and use it inside one of `database`'s."""
+    """Open it outside any transaction, and use it inside its own."""
 
     def __init__(self, database: Database, schema: str | None) -> None:
         self.database, self._schema = database, schema
-        self._table = clusterings_table(self.own_name("clusterings"))
+        self.metadata = sa.MetaData(schema=self.own_name("").schema)  # as the migrations leave it
+        self._table = _clusterings_table(self.own_name("clusterings"), self.metadata)
+        self.indexes = Records(self, "indexes", IndexEntry)
+        self.captures = Records(self, "captures", Capture)
+        self.version = 0  # the database's schema version as the transaction began
+        self._is_installed = False  # as far as this transaction knows
         engine = sa.create_engine(
             database.alchemy_url, creator=lambda: database.connection, poolclass=sa.StaticPool
         )
@@ -75,12 +139,32 @@ class Catalog:
     def __exit__(self, *_: object) -> None:
         self.connection.close()
 
+    @contextmanager
+    def transaction(self, *, writes: bool, snapshot_of: Name | None = None) -> Iterator[None]:
+        """Shoal's own changes of schema are no reason to distrust a change log."""
+        with self.database.transaction(writes=writes, snapshot_of=snapshot_of):
+            self.version, self._is_installed = self.database.schema_version(), False
+            if writes:
+                self.act_as_owner()
+            yield
+            if (now := self.database.schema_version()) != self.version and self.is_installed():
+                captures = self.captures.table
+                carry = sa.update(captures).where(captures.c.version == self.version)
+                self.connection.execute(carry.values(version=now))
+
+    def is_installed(self) -> bool:
+        self._is_installed = self._is_installed or self._revision() is not None
+        return self._is_installed
+
+    def is_current(self) -> bool:
+        return self._revision() == REVISIONS[-1]
+
     def own_name(self, name: str) -> Name:
         return self.database.own_name(self._schema, name)
 
     def entries(self, name: Name | None = None) -> list[Entry]:
         """Every clustering, or those with one stored name, in any schema if it gives none."""
-        if self._revision() is None:
+        if not self.is_installed():
             return []
         columns, same = self._table.c, self.database.same_name
         rows = self.connection.execute(
@@ -111,11 +195,9 @@ class Catalog:
         known = [entry.name.name for entry in self.entries()]
         raise InputError(f"there is no clustering {typed!r}{suggestion(typed, known)}")
 
-    def lock(self, name: Name | None) -> None:
-        """Keep other writers off one clustering, or off the whole catalog."""
-        self.database.lock(
-            str(self.own_name("")), shared=name is not None and self._revision() == REVISIONS[-1]
-        )
+    def lock(self, name: Name | str | None) -> None:
+        """Keep other writers off one clustering or index, or off the whole catalog."""
+        self.database.lock(str(self.own_name("")), shared=name is not None and self.is_current())
         if name is not None:
             self.database.lock(str(name))
 
@@ -128,7 +210,7 @@ class Catalog:
 
     def install(self) -> None:
         """Bring the catalog up to date, once it is locked."""
-        if self._revision() == REVISIONS[-1]:
+        if self.is_current():
             return
         from alembic import command, config
 
@@ -140,15 +222,16 @@ class Catalog:
             command.upgrade(settings, "head")
 
     def uninstall(self) -> None:
-        if self._revision() is not None:
-            for table in ("clusterings", "catalog_version"):
+        if self.is_installed():
+            self._is_installed = False
+            for table in ("clusterings", "indexes", "captures", "catalog_version"):
                 self.database.run(f"DROP TABLE {self.own_name(table).sql}")
             self.database.drop_schema(self._table.schema)
 
     def save(self, entry: Entry) -> None:
         self.delete(entry.name)
-        fields = {**asdict(entry), "schema": entry.name.schema or "", "name": entry.name.name}
-        self.connection.execute(sa.insert(self._table).values(fields))
+        values = {**asdict(entry), "schema": entry.name.schema or "", "name": entry.name.name}
+        self.connection.execute(sa.insert(self._table).values(values))
 
     def delete(self, name: Name) -> None:
         columns = self._table.c

@@ -5,13 +5,14 @@ import random
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import islice
 from typing import Any, ClassVar, TypeVar
 
 from shoal.engine.errors import InputError, ShoalError, suggestion
 from shoal.engine.workspace import Workspace
 from shoal.sql import statements
+from shoal.storage.change_log import ChangeLog
 from shoal.storage.names import Name, readings, relation_readings
 from shoal.storage.tables import Batch, Column, Selection, Table, Values
 
@@ -37,11 +38,16 @@ class Database(ABC):
 
     def __init__(self, connection: Any) -> None:
         self.connection = connection
+        self.in_transaction = False
 
     def run(self, sql: str) -> list[Row]:
         """Run one statement."""
         cursor = self.connection.execute(sql)
         return cursor.fetchall() if cursor.description else []
+
+    def blobs(self, sql: str) -> list[Row]:
+        """`run`, for a query that gives large binary values."""
+        return self.run(sql)
 
     def change(self, sql: str) -> int:
         """Run one statement, and count the rows that it changed."""
@@ -59,15 +65,25 @@ class Database(ABC):
             yield batch
 
     @contextmanager
-    def transaction(self, *, writes: bool) -> Iterator[None]:
-        self._begin(writes=writes)
+    def transaction(self, *, writes: bool, snapshot_of: Name | None = None) -> Iterator[None]:
+        """With `snapshot_of`, every statement sees one state, in which that table is whole.
+
+        Inside another transaction, this is simply part of it.
+        """
+        if self.in_transaction:
+            yield
+            return
         try:
+            self.in_transaction = True
+            self._begin(writes=writes, snapshot_of=snapshot_of)
             yield
             self.run("COMMIT")
         except BaseException:
             with suppress(Exception):  # the connection may be gone; the first error says why
                 self.run("ROLLBACK")
             raise
+        finally:
+            self.in_transaction = False
 
     @contextmanager
     def savepoint(self) -> Iterator[None]:
@@ -128,7 +144,7 @@ class Database(ABC):
             raise InputError(f"the name {name!r} is too long: the most is {most} bytes")
 
     @abstractmethod
-    def _begin(self, *, writes: bool) -> None: ...
+    def _begin(self, *, writes: bool, snapshot_of: Name | None) -> None: ...
 
     @abstractmethod
     def _briefly(self, action: Callable[[], Result]) -> Result:
@@ -192,6 +208,17 @@ class Database(ABC):
     def lock(self, key: str, *, shared: bool = False) -> None:
         """Keep out other writers that lock the same key, until the transaction ends."""
 
+    def holding(self, key: str) -> AbstractContextManager[None]:
+        """Keep that lock over several transactions, where the database has locks by key."""
+        return nullcontext()
+
+    def schema_version(self) -> int:
+        """A number that changes with any change of schema, where the database keeps one."""
+        return 0
+
+    @abstractmethod
+    def change_log(self, own_name: Callable[[str], Name], token: str) -> ChangeLog: ...
+
     @abstractmethod
     def make_schema(self, schema: str | None) -> None:
         """Create the catalog's schema if it is missing."""
@@ -208,8 +235,14 @@ class Database(ABC):
         """Create a table, fill it, and index its first `key` columns.
 
         Returns a key that is not unique, if there is one. `ascends` vouches that the key is one
-        rising integer.
+        integer, unique, and rising often enough to be inserted in order.
         """
+
+    @abstractmethod
+    def append(
+        self, name: Name, columns: Sequence[Column], batches: Iterable[list[Values]]
+    ) -> None:
+        """Add rows to a table that `load` made."""
 
     @abstractmethod
     def replace_view(self, name: Name, select: str) -> None:

@@ -3,19 +3,24 @@
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import xxhash
 
+from shoal.engine.access import Rows
 from shoal.engine.arrays import Array, Ints
 from shoal.engine.blocks import Block, check
+from shoal.engine.distinct import number_groups
 from shoal.engine.errors import BadValue, InputError, brief
+from shoal.engine.features import Space
 from shoal.engine.labels import Labels
 from shoal.engine.spill import Spool
 from shoal.engine.workspace import Workspace
 from shoal.storage.database import Database
 from shoal.storage.numbers import NumberReader
+from shoal.storage.sources import LooseRows
 from shoal.storage.tables import Batch, Column, Selection, Sort, Values, as_list, first_null, take
 
 MOST_FEATURES = 16_384
@@ -51,6 +56,7 @@ class Extract:
         self.columns = list(selection.carried)  # as they were read, which may differ in type
         self.widths = [0] * len(selection.features)  # 0 where no value showed it
         self.key_ascends = len(selection.key) == 1  # the key is one integer that only rises
+        self.absent = 0  # rows that are skipped, and are in no block
         self._workspace = workspace
         self._blocks: Spool[Block] = Spool(workspace)
         self._readers = [NumberReader(column.name) for column in selection.numeric]
@@ -99,8 +105,34 @@ class Extract:
             widths = changes.get(number, widths)
             yield block if widths == self.widths else self._widened(block, widths)
 
-    def group_digests(self) -> Iterator[Array]:
-        return (block.groups for block in self._blocks if block.groups is not None)
+    def source(self, space: Space) -> LooseRows:
+        return LooseRows(self._workspace, space, self.rows, partial(self.prepared, space))
+
+    def prepared(self, space: Space) -> Iterator[Rows]:
+        def digests() -> Iterator[Array]:
+            return (block.groups for block in self._blocks if block.groups is not None)
+
+        groups = number_groups(self._workspace, digests, self.rows) if space.grouped else None
+        start = 0
+        for block in self:
+            yield space.prepare(
+                block, start, None if groups is None else groups.read(start, len(block))
+            )
+            start += len(block)
+
+    def digest(self) -> str:
+        """Equal for two reads of the same keys and values in the same order, in any blocks."""
+        hashes = [xxhash.xxh3_128() for _ in range(1 + len(self.columns))]
+        for block, carried in zip(self, self.carried, strict=True):
+            hashes[0].update(np.where(np.isnan(block.values), np.inf, block.values).data)
+            for each, values in zip(hashes[1:], carried.columns, strict=True):
+                if isinstance(values, list | np.ndarray):
+                    each.update(f"{as_list(values)!r}"[1:-1].encode() + b", ")
+                else:
+                    each.update(values.data.tobytes())
+        return xxhash.xxh3_128_hexdigest(
+            repr([self.widths, *(h.digest() for h in hashes)]).encode()
+        )
 
     def labelled(self, labels: Labels) -> Iterator[tuple[list[Values], Ints]]:
         """Each block of carried columns, with its rows' codes."""
@@ -160,6 +192,10 @@ class Extract:
 
 def describe_key(columns: Sequence[Column], values: Sequence[Any]) -> str:
     return ", ".join(f"{c.name} = {brief(v)}" for c, v in zip(columns, values, strict=False))
+
+
+def not_unique(key: Sequence[Column], values: Sequence[Any]) -> InputError:
+    return InputError(f"the key is not unique: more than one row has {describe_key(key, values)}")
 
 
 def _feature_names(columns: Sequence[Column], widths: Sequence[int]) -> list[str]:

@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
 from shoal.engine.errors import InputError
-from shoal.engine.labels import NOISE, SKIPPED, Labels, part_of
+from shoal.engine.ids import ids_of
+from shoal.engine.labels import SKIPPED, Labels, part_of
 from shoal.engine.spill import Vector
 from shoal.engine.workspace import Workspace
 from shoal.storage.database import Database, duplicate_key
@@ -79,10 +78,7 @@ class LabelColumn:
 
         def batches() -> Iterator[list[Values]]:
             for columns, codes in extract.labelled(labels):
-                clusters = part_of(codes)
-                members = np.flatnonzero(clusters > NOISE)
-                clusters[members] = ids.take(clusters[members])
-                yield [*columns[:size], clusters]
+                yield [*columns[:size], ids_of(part_of(codes), ids)]
 
         self._add(source)
         staged = Name(source.temporary_schema, "shoal_labels")

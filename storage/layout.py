@@ -1,7 +1,8 @@
-"""The columns of a result: two tables of Shoal's own, and the two views that users read.
+"""The columns of a result: tables of Shoal's own, and the views on them that users read.
 
-    labels_<token>    c0.. (the carried columns), part, core
+    labels_<token>    c0.. (the carried columns), part, and core if the method marks it
     clusters_<token>  part, cluster, c0.. (the group), f0.. (the figures), position
+    tree_<token>      node, parent, height, size, cluster; only for a hierarchy
 
 The tables name their columns by number, so that no user's name can clash with them. `position`
 is `ids.position_of` in little-endian float64, for pairing clusters on the next run.
@@ -13,7 +14,7 @@ from typing import NamedTuple
 
 from shoal.engine.arrays import Array
 from shoal.engine.errors import InputError
-from shoal.engine.labels import SKIPPED
+from shoal.engine.labels import SKIPPED, Labels
 from shoal.storage.catalog import Catalog
 from shoal.storage.database import Database
 from shoal.storage.names import Name, quote
@@ -30,14 +31,15 @@ _MOST_PREFIX_BYTES = 56
 class Tables(NamedTuple):
     labels: Name
     clusters: Name
+    tree: Name
 
     @classmethod
     def of_result(cls, catalog: Catalog, token: str) -> "Tables":
-        return cls(catalog.own_name(f"labels_{token}"), catalog.own_name(f"clusters_{token}"))
+        return cls(*(catalog.own_name(f"{table}_{token}") for table in cls._fields))
 
     @classmethod
     def views(cls, name: Name) -> "Tables":
-        return cls(name, Name(name.schema, name.name + CLUSTERS_SUFFIX))
+        return cls(*(Name(name.schema, name.name + end) for end in ("", CLUSTERS_SUFFIX, "_tree")))
 
 
 class Figure(NamedTuple):
@@ -53,11 +55,11 @@ class Figure(NamedTuple):
         return values if self.features is None else values[:, self.features]
 
 
-def figures(features: Sequence[Column], widths: Sequence[int]) -> list[Figure]:
+def figures(features: Sequence[Column], widths: Sequence[int], has_flags: bool) -> list[Figure]:
     spans = list(_spans(features, widths))
     if len(spans) > _MOST_LISTED_FEATURES:
         spans = [("features", Sort.VECTOR, slice(None))]
-    return [Figure(name, Sort.INTEGER, name) for name in _COUNTS] + [
+    return [Figure(name, Sort.INTEGER, name) for name in _COUNTS[: None if has_flags else 1]] + [
         Figure(f"{prefix}_{suffix}", sort, field, span)
         for prefix, sort, span in spans
         for field, suffix in _CORNERS.items()
@@ -81,7 +83,9 @@ def _spans(
 
 def check_names(store: Database, selection: Selection) -> None:
     """Refuse carried columns that the views could not name."""
-    summary = [each.name for each in figures(selection.features, [1] * len(selection.features))]
+    summary = [
+        each.name for each in figures(selection.features, [1] * len(selection.features), True)
+    ]
     for columns, taken in ((selection.carried, ["cluster", "core"]), (selection.groups, summary)):
         names = set(map(store.same_name, taken))
         for column in columns:
@@ -99,22 +103,36 @@ def numbered(columns: Sequence[Column]) -> list[Column]:
     return [replace(column, name=f"c{place}") for place, column in enumerate(columns)]
 
 
-def labels_view(selection: Selection, tables: Tables) -> str:
+def selects(
+    selection: Selection, widths: Sequence[int], tables: Tables, labels: Labels
+) -> list[str]:
+    """The definitions of a result's views, in the order of `Tables`."""
+    tree = (
+        "SELECT node, nullif(parent, -1) AS parent, height, size, "
+        f"nullif(cluster, {SKIPPED}) AS cluster FROM {tables.tree.sql}"
+    )
+    return [
+        _labels_view(selection, tables, labels.has_flags),
+        _clusters_view(selection, figures(selection.features, widths, labels.has_flags), tables),
+        *([] if labels.tree is None else [tree]),
+    ]
+
+
+def _labels_view(selection: Selection, tables: Tables, has_flags: bool) -> str:
     """Kept columns come last, so that adding one leaves users' views on the result valid."""
     fields = [f"l.c{place} AS {quote(c.name)}" for place, c in enumerate(selection.carried)]
     leading = len(selection.carried) - selection.kept
     fields[leading:leading] = [
         f"coalesce(c.cluster, nullif(l.part, {SKIPPED})) AS cluster",
         f"CASE WHEN l.part <> {SKIPPED} THEN l.core END AS core",
-    ]
+    ][: 1 + has_flags]
     return (
         f"SELECT {', '.join(fields)} FROM {tables.labels.sql} AS l "
         f"LEFT JOIN {tables.clusters.sql} AS c ON c.part = l.part"
     )
 
 
-def clusters_view(selection: Selection, widths: Sequence[int], tables: Tables) -> str:
+def _clusters_view(selection: Selection, shown: list[Figure], tables: Tables) -> str:
     groups = [f"c{place} AS {quote(c.name)}" for place, c in enumerate(selection.groups)]
-    shown = figures(selection.features, widths)
     fields = ["cluster", *groups, *(f"f{i} AS {quote(each.name)}" for i, each in enumerate(shown))]
     return f"SELECT {', '.join(fields)} FROM {tables.clusters.sql}"

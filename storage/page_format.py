@@ -2,10 +2,10 @@
 
 Every page:
 
-    0   8  checksum: XXH3-64 of all that follows
+    0   8  checksum: XXH3-64 of all that follows, seeded with the id of the index
     8   4  "SHPG"
     12  2  format version
-    14  2  kind: 1 for rows, 2 for an R-tree node
+    14  2  kind: 0 for rows, 1 for a node of the directory, 2 for a page of the locator
     16  8  the page's own id, which shows up a misplaced page
     24     the body
 
@@ -14,9 +14,9 @@ The body of a page of n rows with d axes, column after column:
     0   4  n
     4   2  1 if the rows have weights, else 0
     6   2  d
-    8      n row numbers (int64); n points (d float64 each); n weights (float64), if any
+    8      n row ids (int64); n points (d float64 each); n weights (float64), if any
 
-The body of an R-tree node is libspatialindex's own.
+The other bodies are described in `index/`, each with its kind of directory or with the locator.
 """
 
 import struct
@@ -29,7 +29,7 @@ from shoal.engine.access import Rows
 from shoal.engine.errors import ShoalError
 
 VERSION = 1
-MOST_AXES = 2**16 - 1
+PAGE_BYTES = 8000  # so that PostgreSQL keeps a page of rows in one of its own
 
 _MAGIC = b"SHPG"
 _CHECKSUM = struct.Struct("<Q")
@@ -38,34 +38,48 @@ _ROWS = struct.Struct("<IHH")
 
 
 class Kind(IntEnum):
-    ROWS = 1
-    NODE = 2
+    ROWS = 0
+    NODE = 1
+    LOCATOR = 2
+
+
+_NOUNS = {Kind.ROWS: "page", Kind.NODE: "directory page", Kind.LOCATOR: "locator page"}
 
 
 class DamagedPage(ShoalError):
-    def __init__(self, page: int, problem: str) -> None:
-        super().__init__(f"page {page} {problem}")
+    def __init__(self, kind: Kind, page: int | None, problem: str) -> None:
+        which = f"a {_NOUNS[kind]}" if page is None else f"{_NOUNS[kind]} {page}"
+        super().__init__(f"{which} {problem}")
 
 
-def seal(page: int, kind: Kind, body: bytes) -> bytes:
+def seal(page: int, kind: Kind, body: bytes, seed: int = 0) -> bytes:
     """A body as a whole page."""
     checked = _HEADER.pack(_MAGIC, VERSION, kind, page) + body
-    return _CHECKSUM.pack(xxhash.xxh3_64_intdigest(checked)) + checked
+    return _CHECKSUM.pack(xxhash.xxh3_64_intdigest(checked, seed)) + checked
 
 
-def unseal(page: int, kind: Kind, data: bytes) -> memoryview:
+def unseal(page: int, kind: Kind, data: bytes | None, seed: int = 0) -> memoryview:
     """The body of a page that is whole, and is the one that was asked for."""
+    if data is None:
+        raise DamagedPage(kind, page, "is missing")
     checked = memoryview(data)[_CHECKSUM.size :]
     if len(checked) < _HEADER.size:
-        raise DamagedPage(page, "is cut short")
+        raise DamagedPage(kind, page, "is cut short")
     magic, version, found_kind, found_page = _HEADER.unpack_from(checked)
-    if _CHECKSUM.unpack_from(data)[0] != xxhash.xxh3_64_intdigest(checked) or magic != _MAGIC:
-        raise DamagedPage(page, "is damaged: its checksum is wrong")
+    if _CHECKSUM.unpack_from(data)[0] != xxhash.xxh3_64_intdigest(checked, seed) or magic != _MAGIC:
+        raise DamagedPage(kind, page, "is damaged: its checksum is wrong")
     if version > VERSION:
-        raise DamagedPage(page, f"has format {version}, from a newer Shoal; upgrade to read it")
+        raise DamagedPage(
+            kind, page, f"has format {version}, from a newer Shoal; upgrade to read it"
+        )
     if (found_kind, found_page) != (kind, page):
-        raise DamagedPage(page, f"is misplaced: it holds page {found_page} of kind {found_kind}")
+        raise DamagedPage(kind, page, f"is misplaced: it holds page {found_page}")
     return checked[_HEADER.size :]
+
+
+def rows_per_page(features: int) -> int:
+    """Wide rows get larger pages, or a directory would be as large as the table."""
+    return max(32, (PAGE_BYTES - _CHECKSUM.size - _HEADER.size - _ROWS.size) // (8 + 8 * features))
 
 
 def encode_rows(rows: Rows) -> bytes:

@@ -3,18 +3,21 @@
 import threading
 import weakref
 from collections import OrderedDict
+from collections.abc import Sequence
 from typing import IO, Protocol
 
 from shoal.engine.workspace import Workspace
-from shoal.storage.page_format import Kind, seal, unseal
+from shoal.storage.page_format import PAGE_BYTES, Kind, seal, unseal
 
 
 class PageStore(Protocol):
-    """Sealed pages by kind and id. Threads may share one."""
+    """Sealed pages by kind and id."""
 
-    def load(self, kind: Kind, page: int) -> bytes: ...
+    def load(self, kind: Kind, pages: Sequence[int]) -> list[bytes | None]:
+        """None for a page that is missing."""
 
-    def save(self, kind: Kind, page: int, data: bytes) -> None: ...
+    def save(self, kind: Kind, page: int, data: bytes | None) -> None:
+        """None deletes the page."""
 
 
 class ScratchStore:
@@ -27,17 +30,23 @@ class ScratchStore:
         self._file: IO[bytes] | None = None
         self._lock = threading.Lock()
 
-    def load(self, kind: Kind, page: int) -> bytes:
-        if (kind, page) in self._resident:
-            return self._resident[kind, page]
-        assert self._file is not None
+    def load(self, kind: Kind, pages: Sequence[int]) -> list[bytes | None]:
+        return [self._resident.get((kind, page)) or self._spilled(kind, page) for page in pages]
+
+    def _spilled(self, kind: Kind, page: int) -> bytes | None:
+        if self._file is None or (kind, page) not in self._extents:
+            return None
         start, size = self._extents[kind, page]
         with self._lock:
             self._file.seek(start)
             return self._file.read(size)
 
-    def save(self, kind: Kind, page: int, data: bytes) -> None:
+    def save(self, kind: Kind, page: int, data: bytes | None) -> None:
         with self._lock:
+            self._resident.pop((kind, page), None)
+            self._extents.pop((kind, page), None)
+            if data is None:
+                return
             if self._file is None and self._workspace.reserve(len(data)):
                 weakref.finalize(self, self._workspace.release, len(data))
                 self._resident[kind, page] = data
@@ -50,36 +59,48 @@ class ScratchStore:
 class BufferPool:
     """Checks each page as it comes from a store, and keeps the most recently used."""
 
-    def __init__(self, store: PageStore, capacity: int) -> None:
-        self.requests = 0
-        self.reads = 0  # the requests that went to the store
-        self._store, self._room = store, capacity
+    def __init__(self, store: PageStore, capacity: int, seed: int = 0) -> None:
+        self.reads = 0  # pages that came from the store
+        self.capacity = capacity  # in bytes
+        self._store, self._seed, self._used = store, seed, 0
         self._bodies: OrderedDict[tuple[Kind, int], memoryview] = OrderedDict()
         self._lock = threading.Lock()
 
     def read(self, kind: Kind, page: int) -> memoryview:
         """A page's body."""
-        key = kind, page
-        with self._lock:
-            self.requests += 1
-            if key in self._bodies:
-                self._bodies.move_to_end(key)
-                return self._bodies[key]
-            self.reads += 1
-        body = unseal(page, kind, self._store.load(kind, page))
-        with self._lock:
-            self._forget(key)
-            self._bodies[key] = body
-            self._room -= len(body)
-            while self._room < 0:
-                self._forget(next(iter(self._bodies)))
-        return body
+        return self.read_many(kind, [page])[0]
 
-    def write(self, kind: Kind, page: int, body: bytes) -> None:
-        """Seal a body and put it in the store."""
-        self._store.save(kind, page, seal(page, kind, body))
+    def read_many(self, kind: Kind, pages: Sequence[int]) -> list[memoryview]:
+        """Several bodies, with one request to the store."""
+        bodies = {}
+        with self._lock:
+            for page in pages:
+                if (kind, page) in self._bodies:
+                    self._bodies.move_to_end((kind, page))
+                    bodies[page] = self._bodies[kind, page]
+        absent = [page for page in pages if page not in bodies]
+        for page, data in zip(
+            absent, self._store.load(kind, absent) if absent else [], strict=True
+        ):
+            bodies[page] = body = unseal(page, kind, data, self._seed)
+            with self._lock:
+                self.reads += 1
+                self._forget((kind, page))
+                self._bodies[kind, page] = body
+                self._used += len(body)
+                while self._used > self.capacity:
+                    self._forget(next(iter(self._bodies)))
+        return [bodies[page] for page in pages]
+
+    def prefetch(self, kind: Kind, pages: Sequence[int], size: int = 8 * PAGE_BYTES) -> None:
+        """Fetch pages of about `size` bytes together, as far as they will stay until needed."""
+        self.read_many(kind, pages[: self.capacity // (2 * size)])
+
+    def write(self, kind: Kind, page: int, body: bytes | None) -> None:
+        """Seal a body and put it in the store; or with None, delete the page."""
+        self._store.save(kind, page, None if body is None else seal(page, kind, body, self._seed))
         with self._lock:
             self._forget((kind, page))
 
     def _forget(self, key: tuple[Kind, int]) -> None:
-        self._room += len(self._bodies.pop(key, b""))
+        self._used -= len(self._bodies.pop(key, b""))

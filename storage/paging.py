@@ -3,28 +3,32 @@
 Rows are dealt into tiles by a k-d tree drawn from a sample, and each tile into pages likewise.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from shoal.engine.access import Box, Directory, OnePage, Pages, Rows, bounds, joined
 from shoal.engine.arrays import Floats, Ints
 from shoal.engine.kd_split import plan_split
+from shoal.engine.metrics import Chebyshev
+from shoal.engine.probes import Probes
 from shoal.engine.shuffle import Scan, divide, sample
 from shoal.engine.spill import Spool, grouped
 from shoal.engine.workspace import Workspace
+from shoal.storage.index.directory import MOST_AXES, Shape, boxes
+from shoal.storage.index.directory import Directory as PageDirectory
 from shoal.storage.page_format import Kind, decode_rows, encode_rows
 from shoal.storage.page_store import BufferPool, ScratchStore
 
-if TYPE_CHECKING:
-    from shoal.storage.rtree_directory import RTreeDirectory
+Tile = TypeVar("Tile")
 
 _MOST_TILE_ROWS = 1 << 19  # a larger tile only falls out of the processor's cache
 _PAGES_PER_TILE = 16
 _MOST_PAGES = 1 << 16  # beyond this pages grow, so that the directory does not
 _SAMPLED_PER_PAGE = 16
+_SAMPLED_FOR_AXES = 256
 
 
 class PageLimits(NamedTuple):
@@ -49,13 +53,15 @@ class PagedRows:
     pool: BufferPool
     directory: Directory
     tiles: Sequence[range]
-    tree: "RTreeDirectory"
+    tree: PageDirectory
 
     def read(self, pages: Sequence[int]) -> Rows:
-        return joined([decode_rows(self.pool.read(Kind.ROWS, page)) for page in pages])
+        return joined(list(map(decode_rows, self.pool.read_many(Kind.ROWS, pages))))
 
     def near(self, box: Box) -> Ints:
-        return self.tree.near(box)
+        return np.sort(
+            self.tree.candidates(Probes(box.low[None], box.high[None], np.zeros(1))).items
+        )
 
 
 def scratch_pages(
@@ -63,56 +69,86 @@ def scratch_pages(
 ) -> Pages:
     """Pages of the blocks, which have at most `rows` rows in all."""
     if rows <= limits.resident:
-        return OnePage(joined(list(blocks) or [_no_rows(axes)]))
-    from shoal.storage.rtree_directory import MOST_AXES, RTreeDirectory
-
+        return one_page(blocks, axes)
     workspace.progress.stage("Building pages", rows)
-    spool: Spool[Floats] = Spool(workspace)
-    for block in blocks:
-        if len(block.points):
-            spool.append(_packed(block))
+    spool = Spool.of(workspace, map(packed, blocks))
     if not spool.rows:
-        return OnePage(_no_rows(axes))
-    spreads = np.ptp(sample(spool, min(limits.tile, 1000))[:, :axes], axis=0)
-    widest = np.sort(np.argsort(-spreads, kind="stable")[:MOST_AXES])
+        return one_page([], axes)
+    widest = widest_axes(spool, axes)
     tiles = divide(workspace, spool, limits.tile, lambda few, n: plan_split(few, widest, n))
     del spool
+    return write_tiles(
+        workspace, tiles, lambda tile: _pages(tile, axes, widest, limits.page), widest
+    )
+
+
+def one_page(blocks: Iterable[Rows], axes: int) -> Pages:
+    listed = list(blocks) or [Rows(np.empty((0, axes)), np.empty(0, np.int64), None)]
+    return OnePage(listed[0] if len(listed) == 1 else joined(listed))
+
+
+def write_tiles(
+    workspace: Workspace,
+    tiles: Iterable[Tile],
+    pages_of: Callable[[Tile], Iterable[Rows]],
+    axes: Ints,
+) -> Pages:
+    """Put each tile's pages in a scratch store, under an R-tree on some of their axes."""
+
+    def encode(tile: Tile) -> list[tuple[int, Floats, bytes]]:
+        return [
+            (len(rows.points), np.array(bounds(rows.points))[:, axes], encode_rows(rows))
+            for rows in pages_of(tile)
+        ]
 
     pool = BufferPool(ScratchStore(workspace), workspace.pool_bytes)
     sizes, runs = [0], []
-    boxes: list[Floats] = []
-    for pages in workspace.map(lambda tile: list(_pages(tile, axes, widest, limits.page)), tiles):
-        runs.append(range(len(boxes), len(boxes) + len(pages)))
+    corners: list[Floats] = []
+    for pages in workspace.map(encode, tiles):
+        runs.append(range(len(corners), len(corners) + len(pages)))
         for size, box, body in pages:
-            pool.write(Kind.ROWS, len(boxes), body)
+            pool.write(Kind.ROWS, len(corners), body)
             sizes.append(size)
-            boxes.append(np.array([box.low[widest], box.high[widest]]))
+            corners.append(box)
             workspace.progress.advance(size)
-    lows, highs = np.stack(boxes, axis=1)
-    (tree,) = workspace.map(lambda _: RTreeDirectory(pool, lows, highs), [None])
-    return PagedRows(pool, Directory(np.cumsum(sizes), widest, lows, highs), runs, tree)
+    lows, highs = np.ascontiguousarray(np.stack(corners, axis=1))
+    tree = tree_over(workspace, pool, lows, highs)
+    return PagedRows(pool, Directory(np.cumsum(sizes), axes, lows, highs), runs, tree)
 
 
-def _pages(tile: Scan, axes: int, widest: Ints, size: int) -> Iterator[tuple[int, Box, bytes]]:
+def tree_over(workspace: Workspace, pool: BufferPool, lows: Floats, highs: Floats) -> PageDirectory:
+    """An R-tree of boxes, whose targets are their numbers."""
+    from shoal.storage.index.rtree import RTree
+
+    axes = lows.shape[1]
+    tree = RTree(pool, Shape(axes, np.arange(axes), 0, Chebyshev(), grouped=True), {})
+    tree.load_entries(workspace, boxes(lows, highs, np.arange(len(lows))))
+    return tree
+
+
+def widest_axes(rows: Scan, axes: int) -> Ints:
+    """Those that boxes should cover."""
+    if axes <= MOST_AXES or not rows.rows:
+        return np.arange(min(axes, MOST_AXES))
+    spreads = np.ptp(sample(rows, _SAMPLED_FOR_AXES)[:, :axes], axis=0)
+    return np.sort(np.argsort(-spreads, kind="stable")[:MOST_AXES])
+
+
+def _pages(tile: Scan, axes: int, widest: Ints, size: int) -> Iterator[Rows]:
     matrix = np.concatenate(list(tile))
     count = -(-len(matrix) // size)
     route = plan_split(matrix[:: max(1, size // _SAMPLED_PER_PAGE)], widest, count)
     for _, chosen in grouped(route(matrix)):
         for piece in np.array_split(chosen, -(-len(chosen) // (2 * size))):
-            rows = _unpacked(matrix.take(piece, axis=0), axes)
-            yield len(piece), bounds(rows.points), encode_rows(rows)
+            yield unpacked(matrix.take(piece, axis=0), axes)
 
 
-def _packed(rows: Rows) -> Floats:
+def packed(rows: Rows) -> Floats:
     """One matrix: the point, any weight, and last the row's number, which is never repeated."""
     weights = [] if rows.weights is None else [rows.weights]
     return np.column_stack([rows.points, *weights, rows.numbers])
 
 
-def _unpacked(matrix: Floats, axes: int) -> Rows:
-    weights = matrix[:, axes] if matrix.shape[1] > axes + 1 else None
+def unpacked(matrix: Floats, axes: int) -> Rows:
+    weights = matrix[:, axes].copy() if matrix.shape[1] > axes + 1 else None
     return Rows(matrix[:, :axes].copy(), matrix[:, -1].astype(np.int64), weights)
-
-
-def _no_rows(axes: int) -> Rows:
-    return Rows(np.empty((0, axes)), np.empty(0, np.int64), None)

@@ -1,4 +1,4 @@
-"""Writing a run's two tables, and comparing them with the last run's."""
+"""Writing a run's tables, and comparing them with the last run's."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shoal.engine.arrays import Array, Floats, Ints
-from shoal.engine.errors import InputError
-from shoal.engine.ids import Numbering, position_of
+from shoal.engine.ids import Numbering, ids_of, position_of
 from shoal.engine.labels import Labels, is_core, part_of
 from shoal.engine.shuffle import sort_records
 from shoal.engine.spill import Spool, Vector, rebatched
@@ -15,7 +14,7 @@ from shoal.engine.summary import record_type
 from shoal.engine.workspace import Workspace
 from shoal.storage.catalog import Basis
 from shoal.storage.database import Database
-from shoal.storage.extract import Extract, describe_key
+from shoal.storage.extract import Extract, not_unique
 from shoal.storage.layout import Tables, figures, numbered
 from shoal.storage.tables import Column, Sort, Values, take
 
@@ -26,6 +25,7 @@ class ResultWriter:
     store: Database
     extract: Extract
     tables: Tables
+    labels: Labels
 
     def basis(self, token: str) -> Basis:
         """What the next run needs to know to pair its clusters with these."""
@@ -39,28 +39,32 @@ class ResultWriter:
             self.extract.widths,
         )
 
-    def write_labels(self, labels: Labels) -> None:
+    def write_labels(self) -> None:
         """Building the index is also what proves the key unique."""
-        extract, progress, is_small = self.extract, self.workspace.progress, labels.parts < 2**31
+        extract, progress, is_small = (
+            self.extract,
+            self.workspace.progress,
+            self.labels.parts < 2**31,
+        )
+        width = len(extract.columns) + 1 + self.labels.has_flags
         part = Column("part", Sort.SMALL_INTEGER if is_small else Sort.INTEGER)
 
         def batches() -> Iterator[list[Values]]:
             progress.stage("Writing labels", extract.rows)
-            for columns, codes in extract.labelled(labels):
-                yield [*columns, part_of(codes).astype("i4" if is_small else "i8"), is_core(codes)]
+            for columns, codes in extract.labelled(self.labels):
+                parts = part_of(codes).astype("i4" if is_small else "i8")
+                yield [*columns, parts, is_core(codes)][:width]
                 progress.advance(len(codes))
             progress.stage("Publishing")
 
         key = extract.selection.key
-        columns = [*numbered(extract.columns), part, Column("core", Sort.BOOLEAN)]
+        columns = [*numbered(extract.columns), part, Column("core", Sort.BOOLEAN)][:width]
         repeated = self.store.load(
             self.workspace, self.tables.labels, columns, batches(),
             key=len(key), ascends=extract.key_ascends,
         )  # fmt: skip
         if repeated is not None:
-            raise InputError(
-                f"the key is not unique: more than one row has {describe_key(key, repeated)}"
-            )
+            raise not_unique(key, repeated)
 
     def pair(self, numbering: Numbering, old: Basis, old_tables: Tables) -> None:
         """Let the written clusters take over the ids of an earlier result's."""
@@ -72,7 +76,7 @@ class ResultWriter:
 
     def write_clusters(self, records: Spool[Array], ids: Vector) -> None:
         selection = self.extract.selection
-        shown = figures(selection.features, self.extract.widths)
+        shown = figures(selection.features, self.extract.widths, self.labels.has_flags)
         places = [selection.carried.index(column) for column in selection.groups]
 
         def batches() -> Iterator[list[Values]]:
@@ -94,6 +98,26 @@ class ResultWriter:
         self.store.load(
             self.workspace, self.tables.clusters, columns, batches(), key=1, ascends=not places
         )
+
+    def write_tree(self, ids: Vector) -> None:
+        if (tree := self.labels.tree) is None:
+            return
+        sorts = {
+            "node": Sort.INTEGER,
+            "parent": Sort.INTEGER,
+            "height": Sort.REAL,
+            "size": Sort.REAL,
+        }
+        columns = [Column(*each) for each in (sorts | {"cluster": Sort.INTEGER}).items()]
+        batch = [
+            np.arange(len(tree)),
+            tree["parent"],
+            tree["height"],
+            tree["size"],
+            ids_of(tree["part"], ids),
+        ]
+        batches: list[list[Values]] = [list(batch)] if len(tree) else []
+        self.store.load(self.workspace, self.tables.tree, columns, batches, key=1, ascends=True)
 
     def _same(self, names: Sequence[str], others: Sequence[str]) -> bool:
         return list(map(self.store.same_name, names)) == list(map(self.store.same_name, others))

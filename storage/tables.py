@@ -67,6 +67,8 @@ class Selection:
 class Encoded(Protocol):
     """A column of values that are still in a database's own encoding."""
 
+    data: Array
+
     @property
     def nbytes(self) -> int: ...
 
@@ -77,6 +79,8 @@ class Encoded(Protocol):
     def tolist(self) -> list[Any]: ...
 
     def first_null(self) -> int | None: ...
+
+    def integers(self) -> Ints: ...
 
 
 Values = Array | list[Any] | Encoded  # one column of a block of rows
@@ -92,6 +96,13 @@ class Batch(NamedTuple):
 
 def as_list(values: Values) -> list[Any]:
     return values if isinstance(values, list) else values.tolist()
+
+
+def as_integers(values: Values) -> Ints:
+    """Of a column whose sort is INTEGER, with no NULL."""
+    return (
+        np.asarray(values, np.int64) if isinstance(values, list | np.ndarray) else values.integers()
+    )
 
 
 def take(values: Values, rows: Ints) -> Values:

@@ -10,10 +10,11 @@ from shoal.storage.names import Name
 from shoal.storage.tables import Column, Table
 
 
-def in_the_way(catalog: Catalog, name: Name, *, overwrite: bool) -> list[Table]:
+def in_the_way(catalog: Catalog, name: Name, has_tree: bool, *, overwrite: bool) -> list[Table]:
     """The user's relations that a result of this name would replace. Refuses unless allowed to."""
     store, entry = catalog.database, catalog.entry(name)
-    found = [store.find(view) for view in Tables.views(name) if view not in _own(catalog, entry)]
+    wanted = Tables.views(name)[: 2 + has_tree]
+    found = [store.find(view) for view in wanted if view not in _own(catalog, entry)]
     for table in filter(None, found):
         for other in catalog.entries():
             if table.name in Tables.views(other.name) and table.name in _own(catalog, other):
@@ -29,18 +30,25 @@ def in_the_way(catalog: Catalog, name: Name, *, overwrite: bool) -> list[Table]:
 
 
 def swap(
-    catalog: Catalog, name: Name, selects: tuple[str, str], replaced: list[Table], old: set[str]
+    catalog: Catalog,
+    name: Name,
+    selects: list[str],
+    replaced: list[Table],
+    previous: Entry | None,
+    kept: set[str],
 ) -> None:
-    """Point the views at a new result, and drop what they replace and the `old` results."""
+    """Point the views at a new result, and drop what they replace and the results not `kept`."""
     store = catalog.database
 
     def attempt() -> None:
         for table in replaced:
             with store.keeping_views():
                 store.run(f"DROP {table.kind} {table.name.sql}")
-        for view, select in zip(Tables.views(name), selects, strict=True):
+        for view in set(_own(catalog, previous)) & set(Tables.views(name)[len(selects) :]):
+            store.run(f"DROP VIEW {view.sql}")
+        for view, select in zip(Tables.views(name), selects, strict=False):
             store.replace_view(view, select)
-        _drop_results(catalog, old)
+        _drop_results(catalog, previous.results - kept if previous else [])
 
     with store.keeping_views():
         store.patiently(attempt)

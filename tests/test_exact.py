@@ -1,5 +1,7 @@
 """Promises 1 and 2: the textbook result, whatever the metric, pages, budget and threads."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -34,7 +36,8 @@ def through_pages(X, eps, m, metric, p, weights, groups, page, memory, threads):
         limits = PageLimits(0, 3 * page, page) if page else PageLimits(len(X), 0, 0)
         rows = [space.prepare(block, 0, groups)]
         pages = scratch_pages(workspace, rows, len(X), space.axes, limits)
-        labels = algorithm.label(workspace, space, pages, len(X), locations=True)
+        source = SimpleNamespace(rows=len(X), pages=lambda _: pages)
+        labels = algorithm.label(workspace, space, source, locations=True)
         records = summarise(workspace, space, [block], labels).records
         ids = Numbering(workspace, records, labels.parts, 0).finish().read(0, labels.parts)
         codes = labels.codes.read(0, len(X))

@@ -19,7 +19,6 @@ from shoal.jobs.home import Home
 from shoal.migrations import REVISIONS
 from shoal.storage import page_format
 from shoal.storage.address import address_of
-from shoal.storage.catalog import clusterings_table
 from shoal.storage.page_format import DamagedPage, Kind
 from shoal.storage.page_store import BufferPool, ScratchStore
 from shoal.storage.paging import PageLimits, scratch_pages
@@ -89,14 +88,6 @@ def test_pages_hold_every_row_and_the_tree_finds_them(workspace, rng, axes):
         )
 
 
-@pytest.mark.parametrize("page", [1, 2])
-def test_a_damaged_tree_node_is_an_error_and_no_crash(workspace, rng, page):
-    pages = paged(workspace, rng.random((3000, 2)))
-    pages.pool._store.save(Kind.NODE, page, bytes(100))
-    with pytest.raises(DamagedPage):
-        pages.near(Box(np.zeros(2), np.ones(2)))
-
-
 def test_sorting(workspace, rng):
     values = np.column_stack([rng.integers(-2, 3, 3000) * 1e-300, rng.standard_normal(3000)])
     words = np.column_stack([ordered_words(values), np.arange(3000, dtype=np.uint64)])
@@ -150,10 +141,7 @@ def test_the_migrations_build_the_catalog_that_the_code_expects(db):
         context = MigrationContext.configure(
             catalog.connection, opts=options | {"include_schemas": True}
         )
-        assert (
-            compare_metadata(context, clusterings_table(catalog.own_name("clusterings")).metadata)
-            == []
-        )
+        assert compare_metadata(context, catalog.metadata) == []
 
 
 def test_the_users_own_alembic_is_left_alone_and_a_newer_catalog_is_refused(db):

@@ -286,7 +286,7 @@ def test_a_store_in_another_database(db, new_db, store_kind):
     assert PASSWORD not in str(store.sql(f"SELECT * FROM {catalog}"))
     with pytest.raises(shoal.InputError, match="--store"):
         shoal.connect(store.url).clustering("r").refresh()
-    with pytest.raises(shoal.InputError, match="clusters a table in"):
+    with pytest.raises(shoal.InputError, match="is on a table in"):
         shoal.connect(new_db("sqlite").url, store=store.url).clustering("r").refresh()
 
 

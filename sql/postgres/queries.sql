@@ -98,3 +98,89 @@ SELECT pg_has_role(c.relowner, 'USAGE'),
        col_description(c.oid, a.attnum)
 FROM pg_class c LEFT JOIN pg_attribute a ON a.attrelid = c.oid AND a.attname = %(column)s::text
 WHERE c.oid = %(oid)s;
+
+-- name: session_lock
+SELECT pg_advisory_lock(hashtextextended(%(key)s, 0));
+
+-- name: session_unlock
+SELECT pg_advisory_unlock(hashtextextended(%(key)s, 0));
+
+-- name: members
+-- A table and all its partitions or children. For each: whether triggers would see every change to
+-- it, whether this role owns it, how many of a log's triggers it has, and a stamp of whatever can
+-- change its rows without firing them (TRUNCATE, a rewrite, a partition that came back, a trigger
+-- that was off for a while, another column under an old name).
+WITH RECURSIVE tree(oid) AS (
+    SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+    WHERE n.nspname = %(schema)s::text AND c.relname = %(name)s::text
+    UNION
+    SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = tree.oid
+)
+SELECT n.nspname, c.relname,
+       c.relkind IN ('r', 'p') AND c.relpersistence = 'p' AND NOT c.relrowsecurity
+           AND NOT EXISTS (SELECT FROM pg_subscription_rel WHERE srrelid = c.oid)
+           AND NOT EXISTS (SELECT FROM pg_inherits
+                           WHERE inhrelid = c.oid AND inhparent NOT IN (SELECT oid FROM tree)),
+       pg_has_role(c.relowner, 'USAGE'),
+       t.count,
+       concat_ws(' ', c.oid, c.relfilenode, t.stamp,
+                 (SELECT string_agg(xmin::text, ',' ORDER BY inhparent)
+                  FROM pg_inherits WHERE inhrelid = c.oid),
+                 (SELECT string_agg(concat_ws(' ', attnum, attname, atttypid), ',' ORDER BY attnum)
+                  FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0))
+FROM tree JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = c.relnamespace,
+     LATERAL (SELECT count(*), string_agg(xmin::text, ',' ORDER BY tgname) AS stamp FROM pg_trigger
+              WHERE tgrelid = c.oid AND tgname ~ %(triggers)s::text AND tgenabled = 'A') AS t
+ORDER BY c.oid;
+
+-- name: log_changes
+-- The body of a change log's trigger function. It never fails a user's write: whatever it cannot
+-- log, such as a key whose column was renamed, becomes a row that demands a rebuild.
+DECLARE
+    shoal_size integer;
+    shoal_known boolean;
+    {declarations}
+BEGIN
+    IF to_regclass({log_text}) IS NULL THEN
+        RETURN NULL;
+    END IF;
+    BEGIN  -- it only reads, so it takes no transaction id of its own
+        IF TG_OP = 'INSERT' THEN
+            SELECT count(*), bool_and({known}), {arrays} INTO shoal_size, shoal_known, {variables}
+            FROM (SELECT {key} FROM new_rows r LIMIT {most_per_statement}) keys;
+        ELSIF TG_OP = 'DELETE' THEN
+            SELECT count(*), bool_and({known}), {arrays} INTO shoal_size, shoal_known, {variables}
+            FROM (SELECT {key} FROM old_rows r LIMIT {most_per_statement}) keys;
+        ELSE
+            SELECT count(*), bool_and({known}), {arrays} INTO shoal_size, shoal_known, {variables}
+            FROM ((SELECT {key} FROM old_rows r LIMIT {most_per_statement})
+                  UNION (SELECT {key} FROM new_rows r LIMIT {most_per_statement})) keys;
+        END IF;
+    EXCEPTION WHEN OTHERS THEN
+        shoal_size := 1;
+    END;
+    IF shoal_size = 0 THEN
+        RETURN NULL;
+    ELSIF shoal_known AND shoal_size < {most_per_statement} THEN
+        INSERT INTO {log} VALUES (DEFAULT, shoal_size, {variables});
+    ELSE
+        INSERT INTO {log} DEFAULT VALUES;
+        shoal_size := 1;
+    END IF;
+
+    -- Now and then, see whether anybody is reading. A serializable transaction may not look: the
+    -- read could make it, or another, fail.
+    IF nextval({counter_text}) % (1 + {most} / 10 / (shoal_size + 4)) = 0
+       AND current_setting('transaction_isolation') <> 'serializable' THEN
+        BEGIN
+            IF (SELECT sum(coalesce(size, 1) + 4) FROM {log}) > {most} THEN
+                DELETE FROM {log}
+                WHERE ctid = ANY (ARRAY(SELECT ctid FROM {log} FOR UPDATE SKIP LOCKED));
+                INSERT INTO {log} DEFAULT VALUES;
+            END IF;
+        EXCEPTION WHEN OTHERS THEN
+            NULL;
+        END;
+    END IF;
+    RETURN NULL;
+END

@@ -16,3 +16,12 @@ SELECT (SELECT encoding FROM pragma_encoding) = 'UTF-8' AND rootpage > 0
        AND NOT EXISTS (SELECT 1 FROM pragma_index_info(:name))  -- it has rows if WITHOUT ROWID
        AND NOT EXISTS (SELECT 1 FROM pragma_table_xinfo(:name) WHERE lower(name) = '_rowid_')
 FROM sqlite_master WHERE type = 'table' AND name = :name;
+
+-- name: log_triggers
+-- The root page of an ordinary table, and how many of a change log's triggers it has.
+SELECT rootpage, (SELECT count(*) FROM sqlite_master
+                  WHERE type = 'trigger' AND tbl_name = :name AND name GLOB :triggers)
+FROM sqlite_master WHERE type = 'table' AND name = :name AND rootpage > 0;
+
+-- name: unique_indexes
+SELECT origin FROM pragma_index_list(:name) WHERE "unique";

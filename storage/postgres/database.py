@@ -1,7 +1,7 @@
 """PostgreSQL's side of `storage.database.Database`."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import cast
 
@@ -11,9 +11,11 @@ from psycopg.sql import quote as literal
 
 from shoal.engine.errors import InputError, ShoalError
 from shoal.engine.workspace import Workspace
+from shoal.storage.change_log import ChangeLog
 from shoal.storage.database import Database, Result, Row, duplicate_key
 from shoal.storage.names import Name, quote, readings, spelled
 from shoal.storage.postgres import writer
+from shoal.storage.postgres.change_log import PostgresChangeLog
 from shoal.storage.postgres.reader import Connection, Reader
 from shoal.storage.postgres.types import PostgresColumn, definition
 from shoal.storage.tables import Batch, Column, Selection, Sort, Table, Values
@@ -44,8 +46,26 @@ class PostgresDatabase(Database):
         super().__init__(connection)
         self._connect = connect
 
-    def _begin(self, *, writes: bool) -> None:
-        self.run("BEGIN ISOLATION LEVEL READ COMMITTED" + ("" if writes else " READ ONLY"))
+    def _begin(self, *, writes: bool, snapshot_of: Name | None) -> None:
+        level = "READ COMMITTED" if snapshot_of is None else "REPEATABLE READ"
+        self.run(f"BEGIN ISOLATION LEVEL {level}" + ("" if writes else " READ ONLY"))
+        if snapshot_of is not None:  # locked first, or a TRUNCATE meanwhile would read as no rows
+            self.run(f"LOCK {snapshot_of.sql} IN ACCESS SHARE MODE")
+
+    def blobs(self, sql: str) -> list[Row]:
+        return list(self.connection.execute(sql, binary=True).fetchall())
+
+    def change_log(self, own_name: Callable[[str], Name], token: str) -> ChangeLog:
+        return PostgresChangeLog(self, own_name, token)
+
+    @contextmanager
+    def holding(self, key: str) -> Iterator[None]:
+        self.query("session_lock", key=f"shoal {key}")
+        try:
+            yield
+        finally:
+            with suppress(psycopg.Error):  # a lost connection has let go already
+                self.query("session_unlock", key=f"shoal {key}")
 
     def _briefly(self, action: Callable[[], Result]) -> Result:
         """The wait is shorter than deadlock detection's, so a deadlock's victim is always Shoal."""
@@ -114,16 +134,13 @@ class PostgresDatabase(Database):
     def read(
         self, workspace: Workspace, selection: Selection, carried: Sequence[Column]
     ) -> Iterator[Batch]:
-        """The lock comes before the snapshot, or a TRUNCATE between them would read as no rows."""
         reader, name = Reader(selection, carried), selection.table.name
         in_ranges = cast(_Table, selection.table).has_ranges and reader.suits_ranges
-        with self.transaction(writes=False):
-            if in_ranges:
-                self.run("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+        in_ranges = in_ranges and not self.in_transaction
+        with self.transaction(writes=False, snapshot_of=name if in_ranges else None):
             self.run("SET LOCAL max_parallel_workers_per_gather = 0")
-            self.run(
-                f"LOCK {name.sql} IN ACCESS SHARE MODE" if in_ranges else reader.query + " LIMIT 0"
-            )
+            if not in_ranges:  # takes the locks, before the statement that takes the snapshot
+                self.run(reader.query + " LIMIT 0")
             table = self.find(name)
             if table is None or table != selection.table:
                 raise ShoalError(f"{name} was altered as the run began; try again")
@@ -180,11 +197,13 @@ class PostgresDatabase(Database):
         self, workspace: Workspace, name: Name, columns: Sequence[Column],
         batches: Iterable[list[Values]], *, key: int, ascends: bool = False,
     ) -> Row | None:  # fmt: skip
-        self.run(f"CREATE TABLE {name.sql} ({', '.join(map(definition, columns))})")
-        if any(column.is_loose for column in columns):
-            writer.copy_text(self.connection, name, batches)
-        else:
-            writer.copy_binary(workspace, self.connection, name, batches)
+        # A blob that fits in one of the server's pages stays there, and none is compressed.
+        listed = ", ".join(map(definition, columns))
+        self.run(f"CREATE TABLE {name.sql} ({listed}) WITH (toast_tuple_target = 8160)")
+        for column in columns:
+            if column.sort is Sort.BLOB:
+                self.run(f"ALTER TABLE {name.sql} ALTER {quote(column.name)} SET STORAGE EXTERNAL")
+        writer.copy(self.connection, name, columns, batches, is_new=True, run=workspace.map)
         if key:
             listed = ", ".join(quote(column.name) for column in columns[:key])
             try:
@@ -193,6 +212,11 @@ class PostgresDatabase(Database):
             except errors.UniqueViolation:
                 return duplicate_key(self, name, listed)
         return None
+
+    def append(
+        self, name: Name, columns: Sequence[Column], batches: Iterable[list[Values]]
+    ) -> None:
+        writer.copy(self.connection, name, columns, batches, is_new=False)
 
     def replace_view(self, name: Name, select: str) -> None:
         ((options,),) = self.query("view_options", oid=self._oid(name))

@@ -78,6 +78,10 @@ class Wire:
             for start, end in zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
         ]
 
+    def integers(self) -> Ints:
+        size = self.data.itemsize - _LENGTH
+        return self.data.view([("", ">i4"), ("value", f">i{size}")])["value"].astype(np.int64)
+
     def floats(self) -> Floats:
         """The values of float8 fields, none of them NULL."""
         return self.data.view([("", ">i4"), ("value", ">f8")])["value"]
@@ -121,6 +125,14 @@ def encode(values: Array) -> Wire:
     fields = np.empty(len(values), [("length", ">i4"), ("value", values.dtype.newbyteorder(">"))])
     fields["length"], fields["value"] = values.itemsize, values
     return Wire(0, fields.view(f"V{fields.itemsize}"))
+
+
+def encode_blobs(values: list[bytes]) -> Wire:
+    data = bytearray().join(
+        part for value in values for part in (len(value).to_bytes(_LENGTH), value)
+    )
+    starts = np.cumsum([0, *(_LENGTH + len(value) for value in values)])
+    return Wire(0, np.frombuffer(data, np.uint8), starts)
 
 
 def copy_rows(columns: Sequence[Wire]) -> memoryview:

@@ -1,53 +1,55 @@
-"""Filling a new table in bulk."""
+"""Adding rows to a table in bulk."""
 
 import select
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import psycopg
 
-from shoal.engine.workspace import Workspace
 from shoal.storage.names import Name
 from shoal.storage.postgres import wire
-from shoal.storage.tables import Values, as_list
+from shoal.storage.tables import Column, Values, as_list
 
 _SEND_BYTES = 1 << 17
 
 
-def copy_binary(
-    workspace: Workspace, connection: psycopg.Connection[Any], table: Name,
-    batches: Iterable[list[Values]],
+def copy(
+    connection: psycopg.Connection[Any], table: Name, columns: Sequence[Column],
+    batches: Iterable[list[Values]], *, is_new: bool, run: Callable[..., Iterable[memoryview]] = map,
 ) -> None:  # fmt: skip
-    """Columns that are arrays, or are still in PostgreSQL's encoding.
+    """Add rows to a table. `run` maps their encoding over the batches.
 
-    FREEZE makes the rows visible to readers whose snapshots are older than this transaction.
-    Without it they would see the new result's definition, and no rows.
+    FREEZE makes a new table's rows visible to readers whose snapshots are older than this
+    transaction. Without it they would see the new result's definition, and no rows.
     """
-    pgconn = connection.pgconn
-    with connection.cursor().copy(f"COPY {table.sql} FROM STDIN (FORMAT binary, FREEZE)") as copy:
-        copy.write(wire.COPY_HEADER)
-        for rows in workspace.map(_encoded, batches):
+    is_binary = not any(column.is_loose for column in columns)
+    options = f"FORMAT {'binary' if is_binary else 'text'}, FREEZE {is_new}"
+    with connection.cursor().copy(f"COPY {table.sql} FROM STDIN ({options})") as stream:
+        if not is_binary:  # Python values, as another kind of database gives them
+            for batch in batches:
+                for row in zip(*map(as_list, batch), strict=True):
+                    stream.write_row(row)
+                _drain(connection.pgconn)
+            return
+        stream.write(wire.COPY_HEADER)
+        for rows in run(_encoded, batches):
             for start in range(0, len(rows), _SEND_BYTES):
-                copy.write(rows[start : start + _SEND_BYTES])
-                _drain(pgconn)
-        copy.write(wire.COPY_TRAILER)
-
-
-def copy_text(
-    connection: psycopg.Connection[Any], table: Name, batches: Iterable[list[Values]]
-) -> None:
-    """Columns of Python values, as another kind of database gives them."""
-    with connection.cursor().copy(f"COPY {table.sql} FROM STDIN (FREEZE)") as copy:
-        for batch in batches:
-            for row in zip(*map(as_list, batch), strict=True):
-                copy.write_row(row)
-            _drain(connection.pgconn)
+                stream.write(rows[start : start + _SEND_BYTES])
+                _drain(connection.pgconn)
+        stream.write(wire.COPY_TRAILER)
 
 
 def _encoded(batch: list[Values]) -> memoryview:
-    columns = [c if isinstance(c, wire.Wire) else wire.encode(np.asarray(c)) for c in batch]
-    return wire.copy_rows(columns)
+    return wire.copy_rows(list(map(_as_wire, batch)))
+
+
+def _as_wire(values: Values) -> wire.Wire:
+    if isinstance(values, wire.Wire):
+        return values
+    return (
+        wire.encode_blobs(values) if isinstance(values, list) else wire.encode(np.asarray(values))
+    )
 
 
 def _drain(pgconn: psycopg.pq.abc.PGconn) -> None:

@@ -164,8 +164,7 @@ def load(
     if ascends and columns[0].sort is Sort.INTEGER:
         fields[0] = f"{quote(columns[0].name)} INTEGER PRIMARY KEY"
     database.run(f"CREATE TABLE {name.sql} ({', '.join(fields)})")
-    for batch in batches:
-        _insert(database.connection, name, batch)
+    database.append(name, columns, batches)
     if key and not fields[0].endswith(" PRIMARY KEY"):
         listed = ", ".join(quote(column.name) for column in columns[:key])
         index = Name(name.schema, f"{name.name}_key")
@@ -176,7 +175,7 @@ def load(
     return None
 
 
-def _insert(connection: sqlite3.Connection, name: Name, batch: list[Values]) -> None:
+def insert(connection: sqlite3.Connection, name: Name, batch: list[Values]) -> None:
     """Hundreds of rows to a statement."""
     width = len(batch)
     cells = np.empty((len(batch[0]), width), np.int64 if all(map(_is_whole, batch)) else object)
@@ -184,10 +183,10 @@ def _insert(connection: sqlite3.Connection, name: Name, batch: list[Values]) -> 
         cells[:, field] = _bindable(column)
     step = max(1, _VALUES_PER_STATEMENT // width)
     whole = len(cells) // step * step
-    insert, row = f"INSERT INTO {name.sql} VALUES ", f"({','.join('?' * width)})"
+    start, row = f"INSERT INTO {name.sql} VALUES ", f"({','.join('?' * width)})"
     for sql, rows in (
-        (insert + ",".join([row] * step), cells[:whole].reshape(-1, step * width)),
-        (insert + row, cells[whole:]),
+        (start + ",".join([row] * step), cells[:whole].reshape(-1, step * width)),
+        (start + row, cells[whole:]),
     ):
         connection.executemany(sql, map(np.ndarray.tolist, rows))
 

@@ -10,9 +10,11 @@ from pathlib import Path
 
 from shoal.engine.errors import InputError
 from shoal.engine.workspace import Workspace
+from shoal.storage.change_log import ChangeLog
 from shoal.storage.database import Database, Result, Row
 from shoal.storage.names import Name, lower, quote
 from shoal.storage.sqlite import bulk
+from shoal.storage.sqlite.change_log import SqliteChangeLog
 from shoal.storage.tables import Batch, Column, Selection, Sort, Table, Values
 
 _PREFIX = "shoal_"
@@ -40,7 +42,7 @@ class SqliteDatabase(Database):
         super().__init__(connection)
         self._path = path
 
-    def _begin(self, *, writes: bool) -> None:
+    def _begin(self, *, writes: bool, snapshot_of: Name | None) -> None:
         """Take the lock at once, so that nothing after can find the file busy.
 
         Under WAL, EXCLUSIVE is the same as IMMEDIATE. Without WAL, a writer that shares the file
@@ -139,6 +141,18 @@ class SqliteDatabase(Database):
         batches: Iterable[list[Values]], *, key: int, ascends: bool = False,
     ) -> Row | None:  # fmt: skip
         return bulk.load(self, name, columns, batches, key, ascends)
+
+    def append(
+        self, name: Name, columns: Sequence[Column], batches: Iterable[list[Values]]
+    ) -> None:
+        for batch in batches:
+            bulk.insert(self.connection, name, batch)
+
+    def schema_version(self) -> int:
+        return int(self.run("PRAGMA schema_version")[0][0])
+
+    def change_log(self, own_name: Callable[[str], Name], token: str) -> ChangeLog:
+        return SqliteChangeLog(self, own_name, token)
 
     def replace_view(self, name: Name, select: str) -> None:
         self.run(f"DROP VIEW IF EXISTS {name.sql}")

@@ -1,0 +1,47 @@
+"""The arguments and options that several commands share."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from shoal.engine.options import options_of
+
+if TYPE_CHECKING:
+    from shoal.connection import Connection
+
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+database = click.argument("db")
+name = click.argument("name")
+
+
+def common(command: Any) -> Any:
+    """The options that say where Shoal's tables are, and --json."""
+    store = click.option(
+        "--store", metavar="DB2", help="Keep results and catalog in this database."
+    )
+    schema = click.option(
+        "--catalog-schema",
+        metavar="SCHEMA",
+        help="The schema of Shoal's own tables [default: shoal].",
+    )
+    return store(schema(json_flag(command)))
+
+
+def declared(*declarations: type) -> Callable[[Any], Any]:
+    """Flags for declared options. Their values stay text; the declaration parses them."""
+
+    def decorate(command: Any) -> Any:
+        for each in reversed([each for part in declarations for each in options_of(part)]):
+            shown = each.default not in (None, ()) and "default" not in each.help
+            text = each.help + (f" [default: {each.default}]" if shown else "")
+            command = click.option(each.flag, metavar=each.metavar, help=text)(command)
+        return command
+
+    return decorate
+
+
+def connect(db: str, store: str | None, catalog_schema: str | None) -> "Connection":
+    from shoal import connection
+
+    return connection.connect(db, store=store, catalog_schema=catalog_schema)

@@ -1,0 +1,118 @@
+"""Index-based sampling (Ester, Kriegel and Xu 1995), and carrying a sample's clusters to all rows.
+
+The paper takes the most central row of each page. For a sample of another size, runs of nearby
+pages are cut afresh into that many parts of equal counts. No random number is drawn.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from shoal.engine.access import Box, Rows, Source, bounds, joined
+from shoal.engine.algorithms import Algorithm
+from shoal.engine.arrays import Floats, Ints
+from shoal.engine.box_tree import BoxTree
+from shoal.engine.cells import neighbours
+from shoal.engine.errors import InputError
+from shoal.engine.features import Space
+from shoal.engine.kd_split import equal_parts
+from shoal.engine.labels import NOISE, Labels, code_of, is_core, part_of
+from shoal.engine.metrics import Ball, anywhere
+from shoal.engine.options import changed_values
+from shoal.engine.spill import Vector
+from shoal.engine.workspace import Workspace
+
+
+def central_rows(rows: Rows, starts: Ints) -> Rows:
+    """For each run of rows, the one nearest its mean, with the weight of the whole run."""
+    counts = np.diff(starts)
+    offsets = rows.points - rows.points[starts[:-1]].repeat(counts, axis=0)
+    offsets -= (np.add.reduceat(offsets, starts[:-1]) / counts[:, None]).repeat(counts, axis=0)
+    squares = np.einsum("ij,ij->i", offsets, offsets)
+    is_least = squares == np.minimum.reduceat(squares, starts[:-1]).repeat(counts)
+    ties = np.flatnonzero(is_least)
+    chosen = ties[np.searchsorted(ties, starts[:-1])]
+    weights = counts * 1.0 if rows.weights is None else np.add.reduceat(rows.weights, starts[:-1])
+    return Rows(rows.points[chosen], rows.numbers[chosen], weights)
+
+
+def draw(
+    patches: Iterable[Rows], total: int, size: int, *, grouped: bool = False
+) -> Iterable[Rows]:
+    """Blocks of `size` rows in all, of the `total` in the patches; more where groups meet."""
+    seen, carried = 0, None
+    for patch in patches:
+        before, seen = seen, seen + len(patch.points)
+        share = min(size, total) * seen // total - min(size, total) * before // total
+        if patch.weights is None:
+            patch = patch._replace(weights=np.ones(len(patch.points)))
+        patch = joined([patch, carried] if carried else [patch])
+        order, starts = equal_parts(patch.points, max(share, 1))
+        if grouped:
+            parts = np.arange(len(starts) - 1).repeat(np.diff(starts))
+            order = order[np.lexsort([patch.points[order, 0], parts])]
+            starts = np.union1d(starts, np.flatnonzero(np.diff(patch.points[order, 0])) + 1)
+        drawn = central_rows(patch.chosen(order), starts)
+        # A patch that is due no row of its own hands its weight on to the next.
+        carried = None if share or grouped else drawn
+        if carried is None:
+            yield drawn
+
+
+def label_by_sample(
+    workspace: Workspace, space: Space, algorithm: Algorithm, source: Source, size: int
+) -> tuple[Labels, dict[str, Any] | None]:
+    """The labels, and the sample's size and parameters; None if it would have had every row."""
+    total, patches = source.patches()
+    if size >= total:
+        return algorithm.label(workspace, space, source, locations=True), None
+    workspace.progress.stage("Sampling")
+    boxes: list[Floats] = []
+
+    def bounded(patch: Rows) -> Rows:
+        boxes.extend(bounds(patch.points))
+        return patch
+
+    blocks, room = [], workspace.work_bytes // (64 * space.axes + 128)
+    for block in draw(map(bounded, patches), total, size, grouped=space.grouped):
+        blocks.append(block)
+        room -= len(block.points)
+        if room < 0:
+            raise InputError("the sample does not fit in memory; lower --sample or raise --memory")
+    sample = joined(blocks)
+    assert sample.weights is not None
+    count, weight = len(sample.points), float(sample.weights.sum())
+    adapted, reach = algorithm.on_sample(space, total / count, weight / count)
+    drawn = source.like(sample._replace(numbers=np.arange(count)))
+    labels = adapted.label(workspace, space, drawn, locations=False)
+    extent = bounds(np.array(boxes))
+    codes = _carry(
+        workspace, space, source, sample.points, labels.codes.read(0, count), reach, extent
+    )
+    facts = {"rows": count, "parameters": changed_values(adapted)}
+    return Labels(codes, labels.parts, tree=labels.tree), facts
+
+
+def _carry(
+    workspace: Workspace, space: Space, source: Source, points: Floats, codes: Ints,
+    reach: Ball | None, extent: Box,
+) -> Vector:  # fmt: skip
+    """Every row takes the part of the nearest sampled row, or of the nearest core one in reach."""
+    if reach is None:
+        sample = BoxTree(workspace, anywhere(), points)
+    else:
+        points, codes = points[is_core(codes)], codes[is_core(codes)]
+        sample = neighbours(workspace, reach, points, extent, grouped=space.grouped)
+    found = code_of(np.append(part_of(codes)[sample.order], NOISE))
+
+    def follow(rows: Rows) -> tuple[Ints, Ints]:
+        index = sample.alike(rows.points)
+        return rows.numbers[index.order], found[index.nearest(sample)]
+
+    workspace.progress.stage("Labelling", source.rows)
+    carried = Vector(workspace, source.rows)
+    for numbers, block in workspace.map(follow, source.scan()):
+        carried.put(numbers, block)
+        workspace.progress.advance(len(block))
+    return carried

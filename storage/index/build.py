@@ -1,0 +1,108 @@
+"""Building an index from an extract of its source, inside the budget."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from shoal.engine.arrays import Floats, Ints
+from shoal.engine.errors import InputError
+from shoal.engine.features import Space
+from shoal.engine.shuffle import sample
+from shoal.engine.spill import Spool
+from shoal.engine.workspace import Workspace
+from shoal.storage.database import Database
+from shoal.storage.extract import Extract, not_unique
+from shoal.storage.index.locator import SKIPPED, RepeatedId, bits_for, hashed
+from shoal.storage.index.page_table import NewPageTable
+from shoal.storage.index.stored import State, StoredIndex, Tables, as_matrix
+from shoal.storage.layout import numbered
+from shoal.storage.names import Name
+from shoal.storage.page_format import rows_per_page
+from shoal.storage.paging import widest_axes
+from shoal.storage.tables import Column, Sort, Values, as_integers
+
+ID = Column("id", Sort.INTEGER)
+
+_MOST_PAGE_BYTES = 8 << 20
+
+
+class Builder:
+    """Does the work when it is made, so that `publish` only writes."""
+
+    def __init__(
+        self, workspace: Workspace, extract: Extract, token: str, *, kind: str, metric: str,
+        p: float | str | None, page_rows: int | None,
+    ) -> None:  # fmt: skip
+        self._workspace, self._extract = workspace, extract
+        space = Space(sum(extract.widths), metric)
+        capacity = page_rows or rows_per_page(space.features)
+        if 8 * capacity * space.features > _MOST_PAGE_BYTES:
+            raise InputError(f"pages of {capacity:,} such rows would be over 8MB; ask for fewer")
+        has_integer_key = [column.sort for column in extract.columns] == [Sort.INTEGER]
+
+        workspace.progress.stage("Building pages", extract.rows)
+        rows: Spool[Floats] = Spool(workspace)
+        places: Spool[Ints] = Spool(workspace)
+        start = 0
+        for block, carried in zip(extract, extract.carried, strict=True):
+            ids = (
+                as_integers(carried.columns[0])
+                if has_integer_key
+                else start + np.arange(len(block))
+            )
+            matrix, skipped = as_matrix(space, block, ids, start)
+            rows.extend([matrix])
+            places.extend([np.column_stack([hashed(skipped), np.full(len(skipped), SKIPPED)])])
+            start += len(block)
+
+        axes = np.arange(space.axes) if kind == "metric" else widest_axes(rows, space.axes)
+        self.state = State(
+            kind, metric, p, extract.widths, axes.tolist(), capacity, has_integer_key,
+            bits_for(extract.rows), _spacing(space, rows), built_rows=extract.rows,
+            skipped=places.rows, next_id=extract.rows,
+        )  # fmt: skip
+        self._pages = NewPageTable(workspace)
+        index = StoredIndex(token, self.state, self._pages, 0)
+
+        def sink(matrix: Floats, starts: Ints) -> Ints:
+            pages = index.add_pages(matrix, starts)
+            places.append(
+                np.column_stack([hashed(index.ids(matrix)), pages.repeat(np.diff(starts))])
+            )
+            workspace.progress.advance(len(matrix))
+            return pages
+
+        index.directory.bulk_load(workspace, rows, sink)
+        del rows
+        workspace.progress.stage("Locating rows")
+        try:
+            index.locator.bulk_load(workspace, places)
+        except RepeatedId as repeated:
+            raise not_unique(extract.selection.key, repeated.args) from None
+
+    def publish(self, store: Database, tables: Tables) -> None:
+        self._workspace.progress.stage("Writing pages")
+        self._pages.create(store, tables.pages)
+        if not self.state.has_integer_key:
+            extract, columns = self._extract, [*numbered(self._extract.columns), ID]
+            key = extract.selection.key
+            batches = numbered_keys(extract, 0)
+            if repeated := store.load(self._workspace, tables.keys, columns, batches, key=len(key)):
+                raise not_unique(key, repeated)
+            by_id = Name(None, f"{tables.keys.name}_id")
+            store.run(f"CREATE UNIQUE INDEX {by_id.sql} ON {tables.keys.sql} (id)")
+
+
+def numbered_keys(extract: Extract, start: int) -> Iterator[list[Values]]:
+    """Rows for the table of keys."""
+    for block in extract.carried:
+        yield [*block.columns, start + np.arange(len(block))]
+        start += len(block)
+
+
+def _spacing(space: Space, rows: Spool[Floats]) -> float:
+    """Where a search for the nearest rows starts. Any length would give the same answers."""
+    if not rows.rows:
+        return 1.0
+    spread = float(np.ptp(sample(rows, 64)[:, : space.axes], axis=0).max())
+    return float(spread / rows.rows ** (1 / space.dimensions)) or 1.0

@@ -1,0 +1,154 @@
+"""`access.Source` for rows in any order, and for rows that come from an index's pages."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from shoal.engine.access import Box, Buckets, Pages, Rows, bounds, joined
+from shoal.engine.arrays import Floats, Ints
+from shoal.engine.errors import InputError
+from shoal.engine.features import Space
+from shoal.engine.metrics import Chebyshev
+from shoal.engine.probes import Probes
+from shoal.engine.shuffle import scatter
+from shoal.engine.spill import Spool, Vector
+from shoal.engine.workspace import Workspace
+from shoal.storage import paging
+from shoal.storage.index.directory import Node, Shape, TooMany, patch_rows
+from shoal.storage.index.gridfile import GridFile
+from shoal.storage.page_format import rows_per_page
+from shoal.storage.page_store import BufferPool, ScratchStore
+from shoal.storage.paging import PageLimits
+
+_BYTES_PER_BUCKET = 400
+_BYTES_PER_PAIR = 100
+_SPARE_BYTES = 48 << 20  # of what a process may use beyond its budget
+
+
+@dataclass
+class LooseRows:
+    """Each arrangement is built in scratch space when it is asked for."""
+
+    workspace: Workspace
+    space: Space
+    rows: int
+    blocks: Callable[[], Iterable[Rows]]
+
+    @property
+    def bucket_rows(self) -> int:
+        return rows_per_page(self.space.features)
+
+    def scan(self) -> Iterator[Rows]:
+        return iter(self.blocks())
+
+    def pages(self, bytes_per_row: int) -> Pages:
+        limits = PageLimits.within(self.workspace, self.rows, bytes_per_row)
+        return paging.scratch_pages(self.workspace, self.scan(), self.rows, self.space.axes, limits)
+
+    def patches(self) -> tuple[int, Iterator[Rows]]:
+        from shoal.storage.index.rtree import patches
+
+        spool, axes = self._spooled(), self.space.axes
+        shares = patches(self.workspace, spool, paging.widest_axes(spool, axes))
+        return spool.rows, (paging.unpacked(np.concatenate(list(share)), axes) for share in shares)
+
+    def buckets(self, size: int) -> Buckets:
+        workspace, axes, grouped = self.workspace, self.space.axes, self.space.grouped
+        pairs: Spool[Ints] = Spool(workspace)
+        weights, groups, extents = [np.empty(0)], [np.empty(0)], [np.empty((0, axes))]
+        count = 0
+
+        def sink(matrix: Floats, starts: Ints) -> Ints:
+            nonlocal count
+            rows, sizes = paging.unpacked(matrix, axes), np.diff(starts)
+            pages, count = count + np.arange(len(sizes)), count + len(sizes)
+            self._afford(count * _BYTES_PER_BUCKET)
+            pairs.append(np.column_stack([rows.numbers, pages.repeat(sizes) + 1]))
+            weights.append(
+                sizes if rows.weights is None else np.add.reduceat(rows.weights, starts[:-1])
+            )
+            groups.append(rows.points[starts[:-1], 0])
+            extents.append(np.array(bounds(rows.points)))
+            workspace.progress.advance(len(matrix))
+            return pages
+
+        workspace.progress.stage("Building buckets", self.rows)
+        grid = GridFile(self._pool(), Shape(axes, np.arange(axes), size, Chebyshev(), grouped), {})
+        grid.bulk_load(workspace, self._spooled(), sink)
+        leaves = grid.leaves()
+        lows, highs = clipped(leaves.chosen(leaves.targets.argsort()), bounds(np.vstack(extents)))
+        if grouped:
+            lows[:, 0] = highs[:, 0] = np.concatenate(groups)
+        pages = Vector(workspace, self.rows)
+        scatter(workspace, pairs, pages)
+        return Buckets(lows, highs, np.concatenate(weights), pages)
+
+    def touching(self, lows: Floats, highs: Floats) -> Ints:
+        tree = paging.tree_over(self.workspace, self._pool(), lows, highs)
+        try:
+            most = (self.workspace.work_bytes + _SPARE_BYTES) // _BYTES_PER_PAIR
+            found = tree.candidates(Probes(lows, highs, np.zeros(len(lows))), most)
+        except TooMany:
+            raise _too_many_buckets() from None
+        return np.column_stack([found.queries, found.items])
+
+    def like(self, rows: Rows) -> "LooseRows":
+        return LooseRows(self.workspace, self.space, len(rows.points), lambda: [rows])
+
+    def _spooled(self) -> Spool[Floats]:
+        return Spool.of(self.workspace, map(paging.packed, self.scan()))
+
+    def _pool(self) -> BufferPool:
+        return BufferPool(ScratchStore(self.workspace), self.workspace.pool_bytes)
+
+    def _afford(self, size: int) -> None:
+        if size > self.workspace.work_bytes + _SPARE_BYTES:
+            raise _too_many_buckets()
+
+
+@dataclass
+class PackedRows(LooseRows):
+    """Each block is a run of an index's pages, and runs of 2, 4, 8... blocks are compact too."""
+
+    largest_block: int
+    stored_buckets: tuple[int, Node, Ints] | None  # a grid file's capacity, pages and their sizes
+
+    def pages(self, bytes_per_row: int) -> Pages:
+        workspace, axes = self.workspace, self.space.axes
+        limits = PageLimits.within(workspace, self.rows, bytes_per_row)
+        if self.rows <= limits.resident or self.largest_block > limits.tile:
+            return super().pages(bytes_per_row)
+        workspace.progress.stage("Building pages", self.rows)
+        firsts = Spool.of(workspace, (block.points[:1].copy() for block in self.scan()))
+        widest = paging.widest_axes(firsts, axes)
+        return paging.write_tiles(workspace, self._runs(limits.tile), iter, widest)
+
+    def patches(self) -> tuple[int, Iterator[Rows]]:
+        return self.rows, map(joined, self._runs(patch_rows(self.space.axes + 2)))
+
+    def buckets(self, size: int) -> Buckets:
+        if self.stored_buckets is None or self.stored_buckets[0] != size or not self.rows:
+            return super().buckets(size)
+        _, leaves, sizes = self.stored_buckets
+        self._afford(len(sizes) * _BYTES_PER_BUCKET)
+        extent = bounds(np.vstack([bounds(block.points) for block in self.scan()]))
+        pages, ends = Vector(self.workspace, self.rows), sizes.cumsum()
+        for start, window in pages.windows():
+            pages.write(start, 1 + np.searchsorted(ends, start + np.arange(len(window)), "right"))
+        return Buckets(*clipped(leaves, extent), sizes.astype(float), pages)
+
+    def _runs(self, rows: int) -> Iterator[list[Rows]]:
+        blocks, count = self.scan(), 1 << max(0, (rows // self.largest_block).bit_length() - 1)
+        while run := list(islice(blocks, count)):
+            yield run
+
+
+def clipped(leaves: Node, extent: Box) -> tuple[Floats, Floats]:
+    """The corners of regions, within the extent of the rows."""
+    return np.clip(leaves.regions.lows, *extent), np.clip(leaves.regions.highs, *extent)
+
+
+def _too_many_buckets() -> InputError:
+    return InputError("the buckets do not fit in memory; raise --bucket-size or --memory")
