@@ -2,7 +2,7 @@
 
 import sys
 
-from benchmarks import dbscan_runs
+from benchmarks import dbscan_runs, index_runs
 from benchmarks.bench import Bench, print_header
 
 SECTIONS = {
@@ -13,6 +13,8 @@ SECTIONS = {
         dbscan_runs.commands,
         dbscan_runs.groups,
         dbscan_runs.start,
+        index_runs.indexes,
+        index_runs.capture,
     )
 }
 

@@ -74,9 +74,9 @@ class Bench(ExitStack):
             results.append(attempt())
         return min(results)
 
-    def first_run(self, db, table, options, times=3):
+    def first_run(self, db, table, options, times=3, command="run dbscan"):
         """The whole command, in a database where Shoal is not installed yet."""
-        words = [*SHOAL, "run", "dbscan", db.url, table, "--name", "r", *options.split()]
+        words = [*SHOAL, *command.split(), db.url, table, "--name", "r", *options.split()]
         return self.best(db, lambda: run_measured(words), shoal.connect(db.url).uninstall, times)
 
 
@@ -100,6 +100,11 @@ def report(work, ours, peer="", theirs=None, target=""):
 
     against = f"{cells(theirs)} | {theirs.seconds / ours.seconds:.2f}x" if theirs else " | | "
     print(f"| {work} | {cells(ours)} | {peer} | {against} | {target} |", flush=True)
+
+
+def note(work, figure, target=""):
+    """A row for a figure that is not a time."""
+    print(f"| {work} | {figure} | | | | | | {target} |", flush=True)
 
 
 def size(rows):

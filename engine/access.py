@@ -95,6 +95,7 @@ class Buckets(NamedTuple):
 
     lows: Floats  # [page, axis], cut back to the extent of the rows
     highs: Floats
+    counts: Ints
     weights: Floats
     pages: Vector  # each source row's page, from 1; 0 if it is skipped
 

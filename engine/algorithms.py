@@ -145,8 +145,15 @@ class GridClustering(Algorithm):
         2.5, at_least(1), "X",
         "A peak is a cluster when it is this many times as dense as the valley beside it.",
     )  # fmt: skip
+    significance: float = option(
+        2.0, at_least(0), "Z",
+        "It must also stand this many standard deviations of its row count above that valley.",
+    )  # fmt: skip
     min_cluster_size: int | None = option(
-        None, whole(1, 10**15), "N", "Smaller clusters are noise; by default, the bucket size."
+        None,
+        whole(1, 10**15),
+        "N",
+        "Smaller clusters are noise; by default, twice the bucket size.",
     )
     metric: str | None = option(
         None, choice("euclidean", "cosine", GREAT_CIRCLE, haversine=GREAT_CIRCLE), "NAME",
@@ -158,8 +165,7 @@ class GridClustering(Algorithm):
     ) -> "Labels":
         from shoal.engine.grid import grid_clusters
 
-        sizes = self.bucket_size, self.min_cluster_size
-        return grid_clusters(workspace, space, source, self.contrast, *sizes)
+        return grid_clusters(workspace, space, source, self)
 
 
 ALGORITHMS: dict[str, type[Algorithm]] = {each.name: each for each in (DBSCAN, GridClustering)}

@@ -4,67 +4,80 @@ Buckets are taken by falling density. One that touches no earlier bucket starts 
 cluster starts at the densest bucket left; any other is absorbed by its densest neighbour. Where a
 bucket touches two clusters they merge, and the merges are the dendrogram. The paper leaves the cut
 to the reader. Here a peak stays a cluster when it is `contrast` times as dense as the bucket where
-it merges (its persistence, after Chazal, Guibas, Oudot and Skraba 2013).
+it merges (its persistence, after Chazal, Guibas, Oudot and Skraba 2013), and when its rows in
+excess of that level are `significance` standard deviations of their count.
 
 Ties go to the bucket with the smallest corner. Time is that of building the grid file, and one
 pass over the labels. Memory is a few hundred bytes a bucket.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from shoal.engine.access import Source
+from shoal.engine.algorithms import GridClustering
 from shoal.engine.arrays import Array, Floats, Ints
 from shoal.engine.disjoint_set import find, unite
 from shoal.engine.errors import InputError
 from shoal.engine.features import Space
-from shoal.engine.jit import kernel
+from shoal.engine.jit import inline, kernel
 from shoal.engine.labels import NOISE, SKIPPED, TREE_NODE, Labels, code_of
 from shoal.engine.workspace import Workspace
 
 MOST_AXES = 8
 
+_ROWS, _WEIGHT, _VOLUME = range(3)
 _LEAST_BUCKET = 4
 _USUAL_BUCKETS = 1 << 12
 _MOST_BUCKETS = 1 << 16
 
 
+class _Flood(NamedTuple):
+    """Buckets are numbered by falling density, so the root of a set of them is its peak."""
+
+    densities: Floats  # logarithms
+    totals: Floats  # rows, weight and volume; at a root of `clusters`, of its whole set so far
+    peaks: Ints  # where each bucket's path of densest neighbours ends
+    clusters: Ints  # disjoint sets, as cut
+    merged: Ints  # disjoint sets, with every merge made
+    tops: Ints  # for a root of `merged`, its node: a peak, or len(peaks) + i for merge i
+    merges: Ints  # (bucket, node, node)
+
+
 def grid_clusters(
-    workspace: Workspace, space: Space, source: Source, contrast: float, bucket_size: int | None,
-    min_cluster_size: int | None,
-) -> Labels:  # fmt: skip
+    workspace: Workspace, space: Space, source: Source, asked: GridClustering
+) -> Labels:
     if space.axes > MOST_AXES:
         raise InputError(f"grid takes at most {MOST_AXES - space.grouped} features")
-    size = bucket_size or _default_size(source)
+    size = asked.bucket_size or _default_size(source)
     buckets = source.buckets(size)
     workspace.progress.stage("Clustering")
-    boxes, bucket_of = np.unique(
-        np.hstack([buckets.lows, buckets.highs]), return_inverse=True, axis=0
-    )
-    lows, highs = np.hsplit(boxes, 2)
-    weights = np.bincount(bucket_of, buckets.weights, len(boxes)).astype(float)
-    densities = _densities(space, lows, highs, weights)
+    corners = np.hstack([buckets.lows, buckets.highs])
+    boxes, bucket_of = np.unique(corners, return_inverse=True, axis=0)
+    counts, weights = (np.bincount(bucket_of, each, len(boxes)) * 1.0 for each in buckets[2:4])
+    volumes = _volumes(space, *np.hsplit(boxes, 2))
+    densities = np.log(np.maximum(weights, 1e-300)) - volumes
     order = np.argsort(-densities, kind="stable")
-    lows, highs, weights, densities = lows[order], highs[order], weights[order], densities[order]
+    boxes, weights, densities = boxes[order], weights[order], densities[order]
 
-    pairs = source.touching(lows, highs)
+    pairs = source.touching(*np.hsplit(boxes, 2))
     pairs = pairs[pairs[:, 1] < pairs[:, 0]]
     pairs = pairs[np.lexsort(pairs.T[::-1])]
     peaks, clusters, merged, tops = (np.arange(len(boxes)) for _ in range(4))
-    merges = np.empty((len(boxes), 3), np.int64)
-    count = _flood(pairs, densities, math.log(contrast), peaks, clusters, merged, tops, merges)
-    sizes = np.bincount(clusters, weights, len(boxes))
-    least = min_cluster_size or min(size, math.ceil(weights.sum()))
-    parts = np.where(sizes[clusters] >= least, clusters, NOISE)
+    totals = np.column_stack([counts[order], weights, volumes[order]])
+    flood = _Flood(densities, totals, peaks, clusters, merged, tops, np.empty((len(boxes), 3), int))
+    count = _flood(pairs, math.log(asked.contrast), asked.significance, flood)
+    least = asked.min_cluster_size or min(2 * size, math.ceil(weights.sum()))
+    parts = np.where(totals[clusters, _WEIGHT] >= least, clusters, NOISE)
 
     codes = np.append(code_of(SKIPPED), code_of(parts)[np.argsort(order)][bucket_of])
     for start, pages in buckets.pages.windows():
         buckets.pages.write(start, codes[pages])
     spacings = np.exp(-densities / space.dimensions)
-    return Labels(
-        buckets.pages, len(boxes), tree=_tree(peaks, merges[:count], spacings, weights, parts)
-    )
+    tree = _tree(peaks, flood.merges[:count], spacings, weights, parts)
+    return Labels(buckets.pages, len(boxes), tree=tree)
 
 
 def _default_size(source: Source) -> int:
@@ -73,35 +86,33 @@ def _default_size(source: Source) -> int:
     return max(min(wanted, source.bucket_rows), source.rows // _MOST_BUCKETS)
 
 
-def _densities(space: Space, lows: Floats, highs: Floats, weights: Floats) -> Floats:
-    """Logarithms of weight over volume. A box with no width on an axis takes the least there is."""
+def _volumes(space: Space, lows: Floats, highs: Floats) -> Floats:
+    """As logarithms. A box with no width on an axis takes the least that any has."""
     sides = (highs - lows)[:, int(space.grouped) :]
     least = np.where(sides > 0, sides, np.inf).min(axis=0, initial=np.inf)
     volumes = np.log(np.maximum(sides, np.where(least < np.inf, least, 1))).sum(axis=1)
-    surface = space.dimensions / sides.shape[1]  # on a sphere, rows fill only a slice of a box
-    return np.asarray(np.log(np.maximum(weights, 1e-300)) - volumes * surface)
+    return np.asarray(volumes * space.dimensions / sides.shape[1])  # a sphere only slices a box
 
 
 @kernel
-def _flood(
-    pairs: Ints, densities: Floats, contrast: float, peaks: Ints, clusters: Ints, merged: Ints,
-    tops: Ints, merges: Ints,
-) -> int:  # fmt: skip
-    """Buckets are numbered by falling density, so the root of a set is its peak.
-
-    `pairs` are (bucket, denser neighbour), sorted. Fills in each bucket's peak and cluster, and
-    the merges as (bucket, node, node), where node `len(peaks) + i` is merge i. Returns their count.
-    """
+def _flood(pairs: Ints, contrast: float, significance: float, flood: _Flood) -> int:
+    """`pairs` are (bucket, denser neighbour), sorted. Returns the count of merges."""
+    densities, totals, peaks, clusters, merged, tops, merges = flood
     count = 0
     for i in range(len(pairs)):
         bucket, neighbour = pairs[i, 0], pairs[i, 1]
         if peaks[bucket] == bucket:
             peaks[bucket] = peaks[neighbour]
-            unite(clusters, bucket, neighbour)
+            _absorb(flood, bucket, neighbour)
             unite(merged, bucket, neighbour)
         lesser = max(find(clusters, bucket), find(clusters, neighbour))
-        if densities[lesser] - densities[bucket] < contrast:
-            unite(clusters, bucket, neighbour)
+        # The share of its weight that the lesser cluster would have at this bucket's density.
+        level = math.exp(densities[bucket] + totals[lesser, _VOLUME]) / max(
+            totals[lesser, _WEIGHT], 1e-300
+        )
+        excess = max(1 - level, 0.0) * math.sqrt(totals[lesser, _ROWS])
+        if densities[lesser] - densities[bucket] < contrast or excess < significance:
+            _absorb(flood, bucket, neighbour)
         mine, theirs = find(merged, bucket), find(merged, neighbour)
         if mine != theirs:
             merges[count, 0], merges[count, 1], merges[count, 2] = bucket, tops[mine], tops[theirs]
@@ -110,6 +121,20 @@ def _flood(
     for bucket in range(len(clusters)):
         clusters[bucket] = clusters[clusters[bucket]]
     return count
+
+
+@inline
+def _absorb(flood: _Flood, a: int, b: int) -> None:
+    a, b, totals = find(flood.clusters, a), find(flood.clusters, b), flood.totals
+    if a != b:
+        root = unite(flood.clusters, a, b)
+        for column in (_ROWS, _WEIGHT):
+            totals[root, column] = totals[a, column] + totals[b, column]
+        larger, gap = (
+            max(totals[a, _VOLUME], totals[b, _VOLUME]),
+            abs(totals[a, _VOLUME] - totals[b, _VOLUME]),
+        )
+        totals[root, _VOLUME] = larger + math.log1p(math.exp(-gap))
 
 
 def _tree(peaks: Ints, merges: Ints, spacings: Floats, weights: Floats, parts: Ints) -> Array:

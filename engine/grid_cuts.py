@@ -13,11 +13,15 @@ from shoal.engine.access import Box
 from shoal.engine.arrays import Floats, Ints, Mask
 from shoal.engine.jit import inline, kernel
 
+_MOST_CELLS = 1 << 15
+
 
 class Allowance(NamedTuple):
     rows: int  # in a region
     regions: int
-    cells: int
+    cells: int  # for a start
+    more_cells: int  # for each further region that is worth a page
+    by_medians: bool  # halve the rows and not the side, where that has kept failing
     grouped: bool  # the first axis is the group, and no region may mix groups
     sampled: bool  # the rows are a sample, so others may differ where these are equal
 
@@ -57,7 +61,7 @@ def _cut(
     cuts: Cuts,
 ) -> int:  # fmt: skip
     """Level by level, so that the allowance runs out on the smallest regions. Moves `points`."""
-    made, before = 1, 0
+    made, before, cells = 1, 0, allowance.cells
     while before < made:
         before = made
         for region in range(before):
@@ -71,8 +75,10 @@ def _cut(
             low = max(cuts.lows[region, axis], domain.low[axis])
             high = min(cuts.highs[region, axis], domain.high[axis])
             line = low / 2 + high / 2 if low / 2 + high / 2 > low else high
+            if allowance.by_medians:
+                line = _median(points[start:end], axis, line)
             if line >= cuts.highs[region, axis] or not _draw(
-                lines, counts, axis, line, allowance.cells
+                lines, counts, axis, line, min(cells, _MOST_CELLS)
             ):
                 continue
             middle = _separate(points, cuts.order, start, end, axis, line)
@@ -81,6 +87,7 @@ def _cut(
                 cuts.highs[made, other] = cuts.highs[region, other]
             cuts.highs[region, axis] = cuts.lows[made, axis] = line
             cuts.ends[region], cuts.starts[made], cuts.ends[made] = middle, middle, end
+            cells += allowance.more_cells * (8 * min(middle - start, end - middle) > allowance.rows)
             is_stuck[region] = False
             made += 1
     return made
@@ -98,6 +105,19 @@ def _longest_side(
         side = high - max(cuts.lows[region, axis], domain.low[axis])
         if side > longest and (_differ(points, axis) or (allowance.sampled and _same(points))):
             best, longest = axis, side
+    return best
+
+
+@inline
+def _median(points: Floats, axis: int, otherwise: float) -> float:
+    """Of a few rows, if it is above the least of them."""
+    step, best, nearest = max(1, len(points) // 15), otherwise, len(points)
+    for row in range(0, len(points), step):
+        below = 0
+        for other in range(0, len(points), step):
+            below += step * (points[other, axis] < points[row, axis])
+        if below and abs(2 * below - len(points)) < nearest:
+            best, nearest = points[row, axis], abs(2 * below - len(points))
     return best
 
 

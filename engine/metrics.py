@@ -153,6 +153,11 @@ def anywhere() -> Ball:
     return Ball(Euclidean(), math.inf, sys.float_info.max, False)
 
 
+def at_any_scale(metric: Metric) -> Metric:
+    """The same distance, for when no radius says how large its powers will be."""
+    return ScaledMinkowski(metric.p) if type(metric) in (WholeMinkowski, Minkowski) else metric
+
+
 def _metric(p: float, radius: float) -> Metric:
     if radius == 0 or p == math.inf:
         return Chebyshev()

@@ -8,7 +8,7 @@ import numpy as np
 from shoal.engine.arrays import Floats, Ints
 from shoal.engine.shuffle import Router
 
-_ROUNDS = 2
+_ROUNDS = 4
 
 
 def _along(points: Floats, direction: Floats) -> Floats:
@@ -48,7 +48,7 @@ def ball_parts(points: Floats, most: int) -> tuple[Ints, Ints]:
             cut = _cut(points[rows[:: max(1, len(rows) // 256)]])
             places = _along(points[rows], cut[0]) - cut[1] if cut else np.zeros(len(rows))
             # Neither side may be tiny, or outliers would be peeled off one at a time.
-            least = max(1, len(rows) // 16, most // 4)
+            least = max(1, len(rows) // 32, most // 8)
             size = (
                 int(np.clip((places < 0).sum(), least, len(rows) - least))
                 if cut

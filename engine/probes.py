@@ -86,7 +86,7 @@ def _try(
     found: Found, count: int,
 ) -> int:  # fmt: skip
     total, radius = _total(metric, probes, query, regions, region), regions.radii[region]
-    if total <= fold(metric, 0.0, (probes.reaches[query] + radius) * (1 + 2 * SLACK)):
+    if total <= fold(metric, 0.0, (probes.reaches[query] + radius) * (1 + SLACK)):
         found.queries[count], found.items[count] = place, region
         found.measures[count] = max(root(metric, total) * (1 - SLACK) - radius, 0.0)
         count += 1
@@ -108,7 +108,7 @@ def _match(
             for region in range(len(regions.radii)):
                 count = _try(metric, regions, region, probes, query, place, found, count)
             continue
-        reach, cell = probes.reaches[query] * (1 + 2 * SLACK), 0
+        reach, cell = probes.reaches[query] * (1 + SLACK), 0
         for axis in range(axes):
             low, high = probes.lows[query, axis], probes.highs[query, axis]
             span[0, axis] = span[1, axis] = _place(

@@ -1,6 +1,7 @@
 """Reordering more rows than memory holds, by dealing them into spools until each share fits."""
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import Protocol
 
 import numpy as np
@@ -10,7 +11,8 @@ from shoal.engine.spill import Spool, Vector, grouped, rebatched
 from shoal.engine.workspace import Workspace
 
 FAN_OUT = 128  # spools filled at once; each may hold a file open
-_SAMPLED_PER_SHARE = 64
+_SAMPLED_PER_SHARE = 128
+_MOST_DEALT_BYTES = 8 << 20
 
 Router = Callable[[Array], Array]  # the share that each row of a block belongs to
 
@@ -31,12 +33,20 @@ def deal(workspace: Workspace, blocks: Iterable[Array], route: Router) -> list[t
         return [(share, block.take(rows, axis=0)) for share, rows in grouped(route(block))]
 
     shares: dict[int, Spool[Array]] = {}
-    for pieces in workspace.map(cut, blocks):
+    for pieces in workspace.map(cut, _in_hands(workspace, blocks)):
         for share, piece in pieces:
             if share not in shares:
                 shares[share] = Spool(workspace)
             shares[share].append(piece)
     return sorted(shares.items(), reverse=True)
+
+
+def _in_hands(workspace: Workspace, blocks: Iterable[Array]) -> Iterator[Array]:
+    """Blocks as large as the budget allows, so that each share's piece is worth a write."""
+    rest = filter(len, blocks)
+    for first in rest:
+        size = min(workspace.work_bytes // (8 * workspace.tasks), _MOST_DEALT_BYTES)
+        yield from rebatched(chain([first], rest), max(2, size // first[:1].nbytes))
 
 
 def by_range(
@@ -80,8 +90,7 @@ def divide(
         return
     count = min(FAN_OUT, -(-scan.rows * 4 // (limit * 3)))  # room for the sample's error
     route = plan(sample(scan, min(count * _SAMPLED_PER_SHARE, max(limit, 2))), count)
-    block_rows = max(1, min(limit // 2, workspace.block_bytes // next(iter(scan))[:1].nbytes))
-    shares = deal(workspace, rebatched(scan, block_rows), route)
+    shares = deal(workspace, scan, route)
     del scan
     while shares:
         yield from divide(workspace, shares.pop()[1], limit, plan)

@@ -58,7 +58,7 @@ class LooseRows:
         workspace, axes, grouped = self.workspace, self.space.axes, self.space.grouped
         pairs: Spool[Ints] = Spool(workspace)
         weights, groups, extents = [np.empty(0)], [np.empty(0)], [np.empty((0, axes))]
-        count = 0
+        count, counts = 0, [np.empty(0, np.int64)]
 
         def sink(matrix: Floats, starts: Ints) -> Ints:
             nonlocal count
@@ -69,6 +69,7 @@ class LooseRows:
             weights.append(
                 sizes if rows.weights is None else np.add.reduceat(rows.weights, starts[:-1])
             )
+            counts.append(sizes)
             groups.append(rows.points[starts[:-1], 0])
             extents.append(np.array(bounds(rows.points)))
             workspace.progress.advance(len(matrix))
@@ -83,7 +84,7 @@ class LooseRows:
             lows[:, 0] = highs[:, 0] = np.concatenate(groups)
         pages = Vector(workspace, self.rows)
         scatter(workspace, pairs, pages)
-        return Buckets(lows, highs, np.concatenate(weights), pages)
+        return Buckets(lows, highs, np.concatenate(counts), np.concatenate(weights), pages)
 
     def touching(self, lows: Floats, highs: Floats) -> Ints:
         tree = paging.tree_over(self.workspace, self._pool(), lows, highs)
@@ -137,7 +138,7 @@ class PackedRows(LooseRows):
         pages, ends = Vector(self.workspace, self.rows), sizes.cumsum()
         for start, window in pages.windows():
             pages.write(start, 1 + np.searchsorted(ends, start + np.arange(len(window)), "right"))
-        return Buckets(*clipped(leaves, extent), sizes.astype(float), pages)
+        return Buckets(*clipped(leaves, extent), sizes, sizes.astype(float), pages)
 
     def _runs(self, rows: int) -> Iterator[list[Rows]]:
         blocks, count = self.scan(), 1 << max(0, (rows // self.largest_block).bit_length() - 1)

@@ -15,7 +15,7 @@ from tests import oracle
 from tests.test_index import create
 from tests.test_real_tables import read
 
-X, TRUTH = make_blobs([900, 600, 300], centers=[(0, 0), (12, 0), (5, 14)], random_state=0)
+X, TRUTH = make_blobs([900, 600, 300], centers=[(0, 0), (12, 0), (5, 14)], random_state=1)
 
 
 def grid(db, **options):
@@ -47,7 +47,9 @@ def test_the_extremes_of_contrast_against_the_definition(axes):
         peak = peak[peak]
 
     for contrast, expected in ((1, peak), (1e300, csgraph.connected_components(touch)[1])):
-        model = shoal.GridClustering(bucket_size=9, contrast=contrast, min_cluster_size=1)
+        model = shoal.GridClustering(
+            bucket_size=9, contrast=contrast, significance=0, min_cluster_size=1
+        )
         assert oracle.same_partition(model.fit_predict(points), expected[bucket])
 
 

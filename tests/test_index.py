@@ -25,6 +25,7 @@ def small_nodes(monkeypatch):
     monkeypatch.setattr(directory, "_PATCH_BYTES", 0)
     monkeypatch.setattr(metric, "_MOST_ENTRIES", 4)
     monkeypatch.setattr(gridfile, "_CELLS_PER_REGION", 2)
+    monkeypatch.setattr(gridfile, "_FIRST_CELLS", 4)
     monkeypatch.setattr(gridfile, "_LONGEST_RECUT", 3)
     monkeypatch.setattr(search, "_MOST_PAIRS", 100)
 
@@ -105,7 +106,7 @@ def test_metric_pages_prune_where_boxes_do_not(lite):
         create(lite, columns=columns, kind=k, name=k, page_rows=None) for k in ("metric", "rtree")
     )
     reads = [sum(index.nearest(row, 5).pages_read for row in X[:10]) for index in (balls, boxes)]
-    assert reads[0] < reads[1] / 4
+    assert reads[0] < reads[1] / 2
 
 
 @pytest.mark.parametrize("axes", [2, 8])

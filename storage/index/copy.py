@@ -45,17 +45,18 @@ class IndexCopy(Extract):
         workspace.progress.stage("Reading the index", state.rows)
         step = max(1, index.pages_per_read * len(runs) // max(1, state.pages))
         reads = [np.concatenate(runs[at : at + step]).tolist() for at in range(0, len(runs), step)]
-        lengths = iter(map(len, runs))
+        lengths, largest = iter(map(len, runs)), 1
         for loaded in index.load_all(reads):
             sizes.append(np.diff(loaded.starts))
             page = 0
             while page < len(sizes[-1]):
                 start, end = loaded.starts[page], loaded.starts[page := page + next(lengths)]
                 self._blocks.append(Block(loaded.values[start:end].copy()))
+                largest = max(largest, int(end - start))
                 self.ids.append(loaded.ids[start:end].copy())
             workspace.progress.advance(len(loaded.ids))
         self.sizes = np.concatenate(sizes)
-        self._largest = max(map(len, runs), default=1) * state.capacity
+        self._largest = largest
         self._skipped = Spool.of(workspace, index.locator.skipped() if state.skipped else [])
         self._keys: Extract | None = None
         if not state.has_integer_key:
@@ -114,9 +115,10 @@ def in_spatial_order(index: StoredIndex, size: int) -> tuple[Node, list[Ints]]:
     if not count:
         return leaves, []
     lows, highs, _ = leaves.regions
-    corner = np.where(lows > -np.inf, lows, np.where(highs < np.inf, highs, 0))
+    ends = np.where(np.isinf([lows, highs]), [highs, lows], [lows, highs])
+    centres = np.nan_to_num(ends, posinf=0, neginf=0).mean(axis=0)
     wanted = -(-count // max(1, size // index.page_bytes))
-    order, starts = equal_parts(corner, min(1 << (wanted - 1).bit_length(), count))
+    order, starts = equal_parts(centres, min(1 << (wanted - 1).bit_length(), count))
     if len(index.state.axes) > MOST_AXES:  # a metric tree's own order is better than a few axes
         order = np.arange(count)
     leaves = leaves.chosen(order)

@@ -42,10 +42,11 @@ from shoal.storage.index.directory import (
 from shoal.storage.page_format import Kind
 
 _CELLS_PER_REGION = 64
-_MOST_CELLS = 1 << 15
+_FIRST_CELLS = 256
 _MOST_REGIONS = 2048
 _MOST_SHARES = 256  # of a table that is too large to cut in memory
 _SAMPLED_ROWS = 1 << 14
+_PATIENCE = 2  # levels in a row that may hand most of their rows down, before medians are used
 _LONGEST_RECUT = 16  # pages with one box; more than this are taken to be duplicates
 
 
@@ -83,13 +84,17 @@ class GridFile(Directory):
                 node = self._merged(editor, node, entry, gone)
             self._save(number, node, domain)
 
-    def _load(self, workspace: Workspace, rows: Scan, region: Box, sink: Sink) -> int:
+    def _load(
+        self, workspace: Workspace, rows: Scan, region: Box, sink: Sink, stalls: int = 0
+    ) -> int:
         """A node over any number of rows. Its shape does not depend on the budget."""
         axes = len(self.shape.axes)
         columns = next(iter(rows)).shape[1] if rows.rows else self.shape.width
         limit = patch_rows(columns)
         if rows.rows <= limit:
-            return self._nested(np.concatenate([np.empty((0, columns)), *rows]), region, sink)
+            return self._nested(
+                np.concatenate([np.empty((0, columns)), *rows]), region, sink, stalls
+            )
         domain = bounds(np.concatenate([bounds(self.project(block)) for block in rows]))
         if (domain.low == domain.high).all():
             blocks = rebatched(rows, max(1, limit // self.shape.capacity) * self.shape.capacity)
@@ -97,43 +102,61 @@ class GridFile(Directory):
             return self._saved(stacked(chains, axes), domain)
         few = np.vstack([self.project(sample(rows, min(_SAMPLED_ROWS, limit))), *domain])
         share = max(limit // 2 * len(few) // rows.rows, 2 * len(few) // _MOST_SHARES)
-        allowance = Allowance(share, _MOST_SHARES, _MOST_CELLS, False, True)
+        allowance = Allowance(
+            share,
+            _MOST_SHARES,
+            16 * _FIRST_CELLS,
+            _CELLS_PER_REGION,
+            stalls >= _PATIENCE,
+            False,
+            True,
+        )
         cuts = cut(few, region, domain, [np.empty(0)] * axes, allowance)
         node = boxes(cuts.lows, cuts.highs, np.full(len(cuts.lows), EMPTY))
         cells = _cells(node)
-        blocks = rebatched(rows, limit // 2)
-        shares = deal(workspace, blocks, lambda block: _locate(cells, self.project(block)))
+        shares = deal(workspace, rows, lambda block: _locate(cells, self.project(block)))
+        total = rows.rows
         del rows
         while shares:
             entry, share_rows = shares.pop()
             box = Box(cuts.lows[entry], cuts.highs[entry])
-            node.targets[entry] = child(self._load(workspace, share_rows, box, sink))
+            node.targets[entry] = child(
+                self._load(
+                    workspace, share_rows, box, sink, _stalled(stalls, share_rows.rows, total)
+                )
+            )
         return self._saved(node, domain)
 
-    def _nested(self, rows: Floats, region: Box, sink: Sink) -> int:
+    def _nested(self, rows: Floats, region: Box, sink: Sink, stalls: int) -> int:
         """A new node over rows in memory."""
         axes = len(self.shape.axes)
         domain = bounds(self.project(rows)) if len(rows) else Box(np.zeros(axes), np.zeros(axes))
-        return self._saved(self._divided(rows, region, domain, stacked([], axes), sink), domain)
+        return self._saved(
+            self._divided(rows, region, domain, stacked([], axes), sink, stalls), domain
+        )
 
-    def _divided(self, rows: Floats, region: Box, domain: Box, around: Node, sink: Sink) -> Node:
+    def _divided(
+        self, rows: Floats, region: Box, domain: Box, around: Node, sink: Sink, stalls: int = 0
+    ) -> Node:
         """Entries that fill a region with rows, in a node that also has the entries `around`."""
         capacity, spots = self.shape.capacity, self.project(rows)
         if len(rows):
             domain = bounds(np.vstack([*domain, *bounds(spots)]))
-        expected = len(around.targets) + 2 * len(rows) // capacity + 2
-        if self.shape.grouped:
-            expected += len(np.unique(spots[:, 0]))
-        cells = min(_CELLS_PER_REGION * expected, _MOST_CELLS)
-        room = max(1, min(_MOST_REGIONS - len(around.targets), 16 * expected))
-        allowance = Allowance(capacity, room, cells, self.shape.grouped, False)
+        groups = len(np.unique(spots[:, 0])) if self.shape.grouped else 0
+        cells = _FIRST_CELLS + _CELLS_PER_REGION * (groups + int((around.targets != EMPTY).sum()))
+        room = max(
+            1, min(_MOST_REGIONS - len(around.targets), 32 * (len(rows) // capacity + groups + 1))
+        )
+        allowance = Allowance(
+            capacity, room, cells, _CELLS_PER_REGION, stalls >= _PATIENCE, self.shape.grouped, False
+        )
         scales = [scale[1:-1] for scale in _scales(around)] if len(around.targets) else None
         cuts = cut(spots, region, domain, scales or [np.empty(0)] * spots.shape[1], allowance)
         return stacked(
-            list(self._filled(rows.take(cuts.order, axis=0), cuts, sink)), spots.shape[1]
+            list(self._filled(rows.take(cuts.order, axis=0), cuts, sink, stalls)), spots.shape[1]
         )
 
-    def _filled(self, rows: Floats, cuts: Cuts, sink: Sink) -> Iterator[Node]:
+    def _filled(self, rows: Floats, cuts: Cuts, sink: Sink, stalls: int) -> Iterator[Node]:
         sizes = cuts.ends - cuts.starts
         node = boxes(cuts.lows, cuts.highs, np.full(len(sizes), EMPTY))
         is_chain = ~cuts.is_crowded & (sizes > self.shape.capacity)
@@ -151,7 +174,9 @@ class GridFile(Directory):
             if is_chain[entry]:
                 yield self._chain(own, box, sink)
             else:
-                node.targets[entry] = child(self._nested(own, box, sink))
+                node.targets[entry] = child(
+                    self._nested(own, box, sink, _stalled(stalls, len(own), len(rows)))
+                )
         yield node.chosen(~is_chain)
 
     def _chain(self, rows: Floats, box: Box, sink: Sink) -> Node:
@@ -253,6 +278,10 @@ class GridFile(Directory):
         node = boxes(corners[:, 0], corners[:, 1], targets.view(np.int64))
         cells = _directory(scales, places, rest[2 * axes * count :])
         return _Grid(node._replace(cells=cells), Box(low, high))
+
+
+def _stalled(stalls: int, handed_down: int, rows: int) -> int:
+    return stalls + 1 if 4 * handed_down > 3 * rows else 0
 
 
 def _scales(node: Node) -> list[Floats]:

@@ -156,7 +156,7 @@ class RTree(Directory):
         return self._entries(matrix, starts, editor.add(matrix, starts))
 
     def _packed(self, rows: Floats, size: int) -> tuple[Floats, Ints]:
-        order, starts = equal_parts(self.project(rows), -(-len(rows) // size))
+        order, starts = equal_parts(rows.take(self.shape.axes, axis=1), -(-len(rows) // size))
         return rows.take(order, axis=0), starts
 
     def _entries(self, matrix: Floats, starts: Ints, pages: Ints) -> Node:

@@ -128,25 +128,21 @@ def _nearest(index: StoredIndex, points: Floats, count: int) -> Hits:
     """
     size = len(points)
     totals, ids = np.full((size, count), np.inf), np.full((size, count), np.iinfo(np.int64).max)
-    reaches, last_gap, last_page = np.zeros(size), np.full(size, -1.0), np.full(size, -1)
+    reaches, seen = np.zeros(size), np.empty(0, np.int64)
     step = index.state.spacing * count ** (1 / index.space.dimensions) / 4
     active, quota = np.arange(size if count else 0), math.ceil(count / index.state.capacity)
     while len(active):
         asked = Probes(points[active], points[active], reaches[active])
         places, pages, gaps = index.directory.candidates(asked, _MOST_PAIRS)
-        queries = active[places]
-        is_new = (gaps > last_gap[queries]) | (
-            (gaps == last_gap[queries]) & (pages > last_page[queries])
-        )
-        pairs = Found(queries, pages, gaps).chosen(is_new & (gaps <= reaches[queries]))
-        pairs = pairs.chosen(np.lexsort([pairs.items, pairs.measures, pairs.queries]))
+        pairs = Found(active[places], pages, gaps)
+        pairs = pairs.chosen(~np.isin(pairs.items * size + pairs.queries, seen, assume_unique=True))
+        pairs = pairs.chosen(np.lexsort([pairs.measures, pairs.queries]))
         is_taken = (
             np.arange(len(pairs.items)) - np.searchsorted(pairs.queries, pairs.queries) < quota
         )
         taken, has_more = pairs.chosen(is_taken), np.zeros(size, bool)
         has_more[pairs.queries[~is_taken]] = True
-        last = taken.chosen(np.diff(taken.queries, append=-1) != 0)
-        last_gap[last.queries], last_page[last.queries] = last.measures, last.items
+        seen = np.append(seen, taken.items * size + taken.queries)
         for visit, _ in _visits(index, taken):
             probes.scan_nearest(index.metric, Probes(points, points, reaches), visit, totals, ids)
         worst = index.metric.root(totals[:, 0])

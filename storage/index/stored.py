@@ -17,6 +17,7 @@ from shoal.engine.access import Rows
 from shoal.engine.arrays import Array, Floats, Ints
 from shoal.engine.blocks import Block
 from shoal.engine.features import Space
+from shoal.engine.metrics import at_any_scale
 from shoal.storage.catalog import Catalog
 from shoal.storage.index.directory import Directory, Shape
 from shoal.storage.index.locator import Locator
@@ -89,7 +90,7 @@ class StoredIndex:
     def __init__(self, token: str, state: State, store: PageStore, pool_bytes: int) -> None:
         self.state, self.store = state, store
         self.space = space = Space(sum(state.widths), state.metric)
-        self.metric = space.ball("1m" if space.on_globe else 1.0, state.p).metric
+        self.metric = at_any_scale(space.ball("1m" if space.on_globe else 1.0, state.p).metric)
         self.pool = BufferPool(store, pool_bytes, seed=int(token, 16))
         shape = Shape(space.axes, np.array(state.axes), state.capacity, self.metric)
         self.directory = directory_class(state.kind)(self.pool, shape, state.directory)
