@@ -69,7 +69,7 @@ for _algorithm in ALGORITHMS.values():
 @shoal.command()
 @flags.database
 @flags.name
-@click.option("--full", is_flag=True, help="Read the whole source, as every refresh does.")
+@click.option("--full", is_flag=True, help="Cluster every row again, as every refresh does.")
 @click.option("--refit", is_flag=True, help="Fit means and scales again, instead of reusing them.")
 @flags.declared(Resources)
 @flags.common

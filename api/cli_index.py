@@ -114,7 +114,7 @@ def check(name: str, as_json: bool, **where: Any) -> int:
     if as_json:
         console.print_json({"name": chosen.name, "ok": not problems, "problems": problems})
     else:
-        advice = f"{chosen.name} is damaged. Create it again; a run or a query that meets the damage does too."
+        advice = f"{chosen.name} is damaged. `shoal index create` builds it again."
         for line in [*problems, advice] if problems else [f"{chosen.name} is whole."]:
             console.say(line)
     return 1 if problems else 0
@@ -138,8 +138,9 @@ def _print(facts: dict[str, Any], as_json: bool) -> None:
     options, count = facts["options"], console.count
     columns = options.get("columns") or (options["lon"], options["lat"])
     console.say(
-        f"{facts['name']}: {facts['kind']} on {facts['table']} ({', '.join(columns)}), {facts['metric']}; "
-        f"{count(facts['rows'], 'row')} in {count(facts['pages'], 'page')}, {facts['skipped']:,} skipped"
+        f"{facts['name']}: {facts['kind']} on {facts['table']} ({', '.join(columns)}), "
+        f"{facts['metric']}; {count(facts['rows'], 'row')} in {count(facts['pages'], 'page')}, "
+        f"{facts['skipped']:,} skipped"
     )
     if not facts["captured"]:
         console.say("It has no triggers, so it is compared with its source before each use.")

@@ -141,8 +141,8 @@ class Clustering:
     ) -> Self:  # fmt: skip
         """Run the stored definition again on the source as it is now. Clusters keep their ids.
 
-        Stored means and scales are used again unless `refit` is set. Every refresh reads the whole
-        source, with or without `full`.
+        Stored means and scales are used again unless `refit` is set. Every refresh clusters
+        every row, with or without `full`.
         """
         from shoal.jobs.run import refresh
 

@@ -84,7 +84,8 @@ def print_summary(clustering: "Clustering") -> None:
     if c.sample is not None:
         used = ", ".join(f"{name} {value}" for name, value in c.sample["parameters"].items())
         say(
-            f"Clustered a sample of {count(c.sample['rows'], 'row')} ({used or 'defaults'}), and carried it to the rest."
+            f"Clustered a sample of {count(c.sample['rows'], 'row')} ({used or 'defaults'}), "
+            "and carried it to the rest."
         )
     if c.written is not None:
         say(f"Changed {c.options['write_column']} in {count(c.written, 'row')} of {c.table}.")

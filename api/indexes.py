@@ -125,7 +125,7 @@ class Index:
         return self._query(ask, low, is_corner=True)
 
     def pages(self) -> Iterator[Page]:
-        """Every page of rows. They are copied to scratch space first, so no lock is held meanwhile."""
+        """Every page of rows. They are copied to scratch space first, so no lock is held."""
 
         def copy(session: Session) -> Spool[Page]:
             index, spool = session.index, Spool[Page](workspace)
@@ -174,7 +174,7 @@ class Index:
         return self._use(take)
 
     def refresh(self) -> str:
-        """Apply the source's changes now. Says what it took: current, updated, verified or rebuilt."""
+        """Apply the source's changes now. Returns current, updated, verified or rebuilt."""
         return self._use(lambda session: session.upkeep)
 
     def facts(self) -> dict[str, Any]:

@@ -1,5 +1,8 @@
 """Stored indexes: building, querying, clustering from them, and what their triggers cost."""
 
+from functools import partial
+from itertools import product
+
 import numpy as np
 
 import shoal
@@ -9,13 +12,13 @@ from benchmarks.workloads import towns
 from tests.databases import SHOAL
 from tests.measure import run_measured
 
-QUERIES, RADIUS, NEAREST = 20_000, 0.02, 10
+BATCHES, RADIUS, NEAREST = (20_000, 100_000), 0.02, 10
 INDEX_KINDS = ("gridfile", "rtree")
 
 
 def indexes(bench):
     for rows in (MILLION, 10 * MILLION):
-        queries = towns(rows)[:QUERIES] + 0.001
+        queries = towns(rows)[: max(BATCHES)] + 0.001
         for kind in KINDS:
             _one_table(bench, kind, rows, queries)
 
@@ -38,18 +41,14 @@ def _one_table(bench, kind, rows, queries):
         built = bench.first_run(db, table, options, times=2, command="index create")
         report(f"{what}: build", built, peer, peers.get("build"), "3x" * db.is_postgres)
         index = connection.index("r")
-        for work, ask, argument in (
-            ("range", index.within, RADIUS),
-            ("nearest", index.nearest, NEAREST),
-        ):
-            ours = bench.best(db, lambda: timed(lambda: ask(queries, argument)))  # noqa: B023
-            report(
-                f"{what}: {QUERIES:,} {work} queries",
-                ours,
-                peer * (work in peers),
-                peers.get(work),
-                "5x",
-            )
+        asks = {
+            "range": partial(index.within, eps=RADIUS),
+            "nearest": partial(index.nearest, k=NEAREST),
+        }
+        for work, batch in product(asks, BATCHES):
+            ours = bench.best(db, partial(timed, partial(asks[work], queries[:batch])))
+            against = (peer, peers[work, batch], "5x") if (work, batch) in peers else ()
+            report(f"{what}: {batch:,} {work} queries", ours, *against)
         assert peers.get("hits") in (None, len(index.within(queries, RADIUS).keys))
         if db.is_postgres:
             reads = [index.within(query, 0).pages_read for query in queries[:200]]
@@ -84,13 +83,14 @@ def _gist(bench, db, table, queries):
     }
     db.sql("CLUSTER shapes USING gist", "VACUUM (FREEZE, ANALYZE) shapes")
     point = "ST_MakePoint(q.x, q.y)"
+    measured = f"SELECT id, g <-> {point} AS d FROM shapes"
     joins = {
-        "range": f"SELECT id, g <-> {point} AS d FROM shapes WHERE ST_DWithin(g, {point}, {RADIUS})",
-        "nearest": f"SELECT id, g <-> {point} AS d FROM shapes ORDER BY 2 LIMIT {NEAREST}",
+        "range": f"{measured} WHERE ST_DWithin(g, {point}, {RADIUS})",
+        "nearest": f"{measured} ORDER BY 2 LIMIT {NEAREST}",
     }
     for work, join in joins.items():
-        sql = f"SELECT count(*), sum(s.id), sum(d) FROM queries q, LATERAL ({join}) s"
-        times[work] = bench.best(db, lambda sql=sql: timed(lambda: db.sql(sql)), times=2)
+        sql = f"SELECT count(*), sum(s.id), sum(d) FROM queries q, LATERAL ({join}) s WHERE TRUE"
+        times |= _batches(bench, db, work, sql)
     times["hits"] = db.sql(f"SELECT count(*) FROM queries q, LATERAL ({joins['range']}) s")[0][0]
     db.sql("DROP TABLE shapes, queries", "RESET ALL")
     return "PostGIS GiST", times
@@ -107,17 +107,24 @@ def _rtree_module(bench, db, table, queries):
     times = {"build": timed(lambda: db.sql(fill))}
     square = "(s.x - q.x) * (s.x - q.x) + (s.y - q.y) * (s.y - q.y)"
     sql = (
-        f"SELECT count(*), sum(s.id) FROM queries q CROSS JOIN shapes s WHERE {square} <= {RADIUS**2}"
+        "SELECT count(*), sum(s.id) FROM queries q CROSS JOIN shapes s "
+        f"WHERE {square} <= {RADIUS**2}"
         + "".join(f" AND {a}1 >= q.{a} - {RADIUS} AND {a}0 <= q.{a} + {RADIUS}" for a in "xy")
     )
-    times["range"] = bench.best(db, lambda: timed(lambda: db.sql(sql)), times=2)
+    times |= _batches(bench, db, "range", sql)
     times["hits"] = db.sql(sql)[0][0]
     db.sql("DROP TABLE shapes", "DROP TABLE queries", "PRAGMA cache_size = -2000")
     return "SQLite R*Tree", times
 
 
+def _batches(bench, db, work, sql):
+    asks = {batch: partial(db.sql, f"{sql} AND q.i < {batch}") for batch in BATCHES}
+    return {(work, n): bench.best(db, partial(timed, ask), times=2) for n, ask in asks.items()}
+
+
 def _queries(db, queries):
-    db.table("queries", "x double precision, y double precision", queries.tolist())
+    rows = [(i, *row) for i, row in enumerate(queries.tolist())]
+    db.table("queries", "i integer, x double precision, y double precision", rows)
     db.sql("ANALYZE queries")
 
 

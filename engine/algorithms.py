@@ -67,7 +67,7 @@ class Algorithm:
     def label(
         self, workspace: "Workspace", space: "Space", source: "Source", *, locations: bool
     ) -> "Labels":
-        """Label a source's rows; with `locations`, mark the distinct ones too, where that is done."""
+        """Label a source's rows. `locations` asks for distinct ones to be marked too."""
         raise NotImplementedError
 
     def on_sample(self, space: "Space", rows: float, weight: float) -> tuple[Self, "Ball | None"]:

@@ -137,7 +137,7 @@ def _absorb(flood: _Flood, a: int, b: int) -> None:
         totals[root, _VOLUME] = larger + math.log1p(math.exp(-gap))
 
 
-def _tree(peaks: Ints, merges: Ints, spacings: Floats, weights: Floats, parts: Ints) -> Array:
+def _tree(peaks: Ints, merges: Ints, spacings: Floats, weights: Array, parts: Ints) -> Array:
     """The peaks by falling density, and then the merges in order."""
     leaves = np.unique(peaks)
     number = np.full(len(peaks) + len(merges), -1)

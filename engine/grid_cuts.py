@@ -97,7 +97,7 @@ def _cut(
 def _longest_side(
     points: Floats, domain: Box, allowance: Allowance, cuts: Cuts, region: int
 ) -> int:
-    """The longest of the axes on which the rows differ; -1 if the region needs no cut, or has none."""
+    """The longest of the axes on which the rows differ; -1 if no cut is needed or possible."""
     is_full = len(points) > allowance.rows
     best, longest = -1, 0.0
     for axis in range(points.shape[1] if is_full else int(allowance.grouped)):

@@ -1,8 +1,8 @@
 """Distances as kernels see them.
 
 A distance is the `root` of a total, which `fold` builds from the gap on each axis in turn.
-Kernels compare totals, and take roots only to report them. `fold` never falls as a gap grows, so gaps to a
-box bound the totals to everything in it, rounding included.
+Kernels compare totals, and take roots only to report them. `fold` never falls as a gap grows, so
+gaps to a box bound the totals to everything in it, rounding included.
 
 Cosine and great-circle distances are chords between unit vectors (see `features`).
 """

@@ -196,7 +196,7 @@ def _measure(metric: Metric, probes: Probes, pages: Pages, pair: int) -> tuple[i
 
 
 def scan_within(metric: Metric, probes: Probes, pages: Pages, limit: float) -> Iterator[Found]:
-    """(query, row, total) for each row whose total is at most `limit`. Each part replaces the last."""
+    """(query, row, total) for each row within `limit`. Each part overwrites the last."""
     found, done = Found.room((min(len(pages.queries), 128) + 1) * len(pages.totals) + 1), 0
     while done < len(pages.queries):
         count, done = _scan_within(metric, probes, pages, limit, done, found)

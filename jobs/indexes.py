@@ -73,20 +73,14 @@ def create(home: Home, job: IndexJob, progress: Progress | None) -> IndexEntry:
         "options": replace(job, index=stored).options,
         "source": home.source.place if home.store else None,
     }
-    try:
-        with _Upkeep.begin(home, name, job.resources, progress) as work:
-            return work.rebuild(definition, selection, work.follow(selection), is_new=True)
-    except BaseException:
-        with suppress(ShoalError), home.catalog(writes=True) as catalog:
-            Captures(catalog).tidy()
-            if not (
-                was_installed
-                or catalog.entries()
-                or catalog.indexes.all()
-                or catalog.captures.all()
-            ):
-                catalog.uninstall()
-        raise
+    with _Upkeep.begin(home, name, job.resources, progress) as work:
+        following = work.follow(selection)
+        try:
+            return work.rebuild(definition, selection, following, is_new=True)
+        except BaseException:
+            if following is not None:
+                work.undo_following(uninstall=not was_installed)
+            raise
 
 
 def drop(home: Home, typed: str) -> None:
@@ -246,6 +240,16 @@ class _Upkeep:
                 upkeep.drop_tables(catalog, old.token)
         self._tidy()
         return entry
+
+    def undo_following(self, *, uninstall: bool) -> None:
+        """After a first build has failed. If this fails too, the next tidying does it."""
+        catalog = self.catalog
+        with suppress(Exception), catalog.transaction(writes=True):
+            Captures(catalog).tidy()
+            if uninstall:
+                catalog.lock(None)
+                if not (catalog.entries() or catalog.indexes.all() or catalog.captures.all()):
+                    catalog.uninstall()
 
     def _apply(self, selection: Selection) -> str:
         catalog, captures = self.catalog, Captures(self.catalog)

@@ -35,6 +35,7 @@ class Database(ABC):
     name_bytes: ClassVar[int]  # the longest name
     differs: ClassVar[str]  # the operator for "unequal, counting NULL as a value"
     temporary_schema: ClassVar[str]
+    is_remote: ClassVar[bool] = False  # another process does its work, and any thread may ask
 
     def __init__(self, connection: Any) -> None:
         self.connection = connection
@@ -46,7 +47,7 @@ class Database(ABC):
         return cursor.fetchall() if cursor.description else []
 
     def blobs(self, sql: str) -> list[Row]:
-        """`run`, for a query that gives large binary values."""
+        """`run`, for a query that gives a bigint of 0 or more, and a large binary value."""
         return self.run(sql)
 
     def change(self, sql: str) -> int:

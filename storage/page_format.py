@@ -20,12 +20,14 @@ The other bodies are described in `index/`, each with its kind of directory or w
 """
 
 import struct
+from collections.abc import Sequence
 from enum import IntEnum
 
 import numpy as np
 import xxhash
 
 from shoal.engine.access import Rows
+from shoal.engine.arrays import Floats, Ints
 from shoal.engine.errors import ShoalError
 
 VERSION = 1
@@ -99,3 +101,12 @@ def decode_rows(body: memoryview) -> Rows:
     return Rows(
         points.reshape(count, axes), words[:count].view("<i8"), weights if weighted else None
     )
+
+
+def decode_pages(bodies: Sequence[memoryview]) -> tuple[Ints, Floats, list[int]]:
+    """The ids, points and counts of many small bodies without weights, with no array for each."""
+    counts, _, (axes, *_) = zip(*map(_ROWS.unpack_from, bodies), strict=True)
+    cuts = [(body, _ROWS.size + 8 * count) for body, count in zip(bodies, counts, strict=True)]
+    ids = bytearray().join([body[_ROWS.size : cut] for body, cut in cuts])
+    points = bytearray().join([body[cut:] for body, cut in cuts])
+    return np.frombuffer(ids, "<i8"), np.frombuffer(points, "<f8").reshape(-1, axes), list(counts)

@@ -13,6 +13,8 @@ from shoal.storage.page_format import PAGE_BYTES, Kind, seal, unseal
 class PageStore(Protocol):
     """Sealed pages by kind and id."""
 
+    is_remote: bool  # whether it pays to load on another thread
+
     def load(self, kind: Kind, pages: Sequence[int]) -> list[bytes | None]:
         """None for a page that is missing."""
 
@@ -22,6 +24,8 @@ class PageStore(Protocol):
 
 class ScratchStore:
     """Pages for one run: in memory while the budget has room, then in a scratch file."""
+
+    is_remote = False
 
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace

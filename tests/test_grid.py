@@ -72,7 +72,9 @@ def test_a_table_and_its_dendrogram(db):
     children = "SELECT count(*), sum(c.size) - p.size, max(c.height) <= p.height FROM r_tree p"
     joined = "JOIN r_tree c ON c.parent = p.node GROUP BY p.node, p.size, p.height"
     assert set(db.sql(f"{children} {joined}")) == {(2, 0, True)}
-    leaves = "FROM r_tree p WHERE NOT EXISTS (SELECT 1 FROM r_tree WHERE parent = p.node) AND cluster >= 0"
+    leaves = (
+        "FROM r_tree WHERE cluster >= 0 AND node NOT IN (SELECT coalesce(parent, -1) FROM r_tree)"
+    )
     assert db.sql(f"SELECT cluster, sum(size) {leaves} GROUP BY 1 ORDER BY 1") == db.sql(
         "SELECT cluster, size FROM r_clusters ORDER BY 1"
     )

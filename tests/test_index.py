@@ -258,6 +258,14 @@ def test_damage_is_found_and_never_gives_a_wrong_answer(db, kind, problem, page_
     assert ("Rebuilding the index" in caplog.text, index.check()) == (True, [])
 
 
+def test_a_dropped_table_of_pages(db):
+    db.points([(0, 0), (1, 0)])
+    index = create(db)
+    db.sql(f"DROP TABLE {pages_table(db)}")
+    assert "is missing" in index.check()[0]
+    assert (index.nearest([1, 0]).keys.tolist(), index.check()) == ([1], [])
+
+
 def test_an_old_copy_of_a_page(db):
     db.points([(0, 0), (1, 0)])
     index, table = create(db), pages_table(db)
@@ -281,7 +289,9 @@ def test_a_run_from_an_index_equals_one_from_the_table(
     db, kind, key, tiled, small_pages, monkeypatch
 ):
     X = oracle.clumps(np.random.default_rng(7), 900, 3)
-    rows = [(i * 31 % 1000, *row) for i, row in enumerate(X.tolist())] + [(-1, None, 0, 0)]
+    rows = [(i * 31 % 1000 * (10**6 if tiled else 1), *row) for i, row in enumerate(X.tolist())] + [
+        (-1, None, 0, 0)
+    ]
     db.table(
         "t",
         f"id {key} PRIMARY KEY, x double precision, y double precision, z double precision",

@@ -1,19 +1,21 @@
 """Building an index from an extract of its source, inside the budget."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from shoal.engine.arrays import Floats, Ints
+from shoal.engine.blocks import Block
 from shoal.engine.errors import InputError
 from shoal.engine.features import Space
 from shoal.engine.shuffle import sample
 from shoal.engine.spill import Spool
 from shoal.engine.workspace import Workspace
 from shoal.storage.database import Database
-from shoal.storage.extract import Extract, not_unique
+from shoal.storage.extract import Carried, Extract, not_unique
 from shoal.storage.index.locator import SKIPPED, RepeatedId, bits_for, hashed
-from shoal.storage.index.page_table import NewPageTable
+from shoal.storage.index.page_table import COLUMNS, NewPageTable
 from shoal.storage.index.stored import State, StoredIndex, Tables, as_matrix
 from shoal.storage.layout import numbered
 from shoal.storage.names import Name
@@ -27,7 +29,7 @@ _MOST_PAGE_BYTES = 8 << 20
 
 
 class Builder:
-    """Does the work when it is made, so that `publish` only writes."""
+    """Arranges the pages when it is made, outside any transaction."""
 
     def __init__(
         self, workspace: Workspace, extract: Extract, token: str, *, kind: str, metric: str,
@@ -43,17 +45,18 @@ class Builder:
         workspace.progress.stage("Building pages", extract.rows)
         rows: Spool[Floats] = Spool(workspace)
         places: Spool[Ints] = Spool(workspace)
-        start = 0
-        for block, carried in zip(extract, extract.carried, strict=True):
+
+        def convert(start: int, block: Block, carried: Carried) -> tuple[Floats, Ints]:
             ids = (
                 as_integers(carried.columns[0])
                 if has_integer_key
                 else start + np.arange(len(block))
             )
-            matrix, skipped = as_matrix(space, block, ids, start)
+            return as_matrix(space, block, ids, start)
+
+        for matrix, skipped in workspace.map(lambda each: convert(*each), _numbered(extract)):
             rows.extend([matrix])
             places.extend([np.column_stack([hashed(skipped), np.full(len(skipped), SKIPPED)])])
-            start += len(block)
 
         axes = np.arange(space.axes) if kind == "metric" else widest_axes(rows, space.axes)
         self.state = State(
@@ -73,21 +76,31 @@ class Builder:
             return pages
 
         index.directory.bulk_load(workspace, rows, sink)
-        del rows
-        workspace.progress.stage("Locating rows")
-        try:
-            index.locator.bulk_load(workspace, places)
-        except RepeatedId as repeated:
-            raise not_unique(extract.selection.key, repeated.args) from None
+        self._places, self._token = places, token
 
     def publish(self, store: Database, tables: Tables) -> None:
-        self._workspace.progress.stage("Writing pages")
-        self._pages.create(store, tables.pages)
+        """The locator is sorted while the database is busy with the other pages."""
+        workspace, locator = self._workspace, NewPageTable(self._workspace)
+        workspace.progress.stage("Writing pages")
+        index = StoredIndex(self._token, self.state, locator, 0)
+        helper = ThreadPoolExecutor(1)
+        located = helper.submit(index.locator.bulk_load, workspace, self._places)
+        helper.shutdown(wait=False)
+
+        def batches() -> Iterator[list[Values]]:
+            yield from self._pages.batches()
+            located.result()
+            yield from locator.batches()
+
+        try:
+            store.load(workspace, tables.pages, COLUMNS, batches(), key=1, ascends=True)
+        except RepeatedId as repeat:
+            raise not_unique(self._extract.selection.key, repeat.args) from None
         if not self.state.has_integer_key:
             extract, columns = self._extract, [*numbered(self._extract.columns), ID]
             key = extract.selection.key
-            batches = numbered_keys(extract, 0)
-            if repeated := store.load(self._workspace, tables.keys, columns, batches, key=len(key)):
+            keys = numbered_keys(extract, 0)
+            if repeated := store.load(self._workspace, tables.keys, columns, keys, key=len(key)):
                 raise not_unique(key, repeated)
             by_id = Name(None, f"{tables.keys.name}_id")
             store.run(f"CREATE UNIQUE INDEX {by_id.sql} ON {tables.keys.sql} (id)")
@@ -97,6 +110,13 @@ def numbered_keys(extract: Extract, start: int) -> Iterator[list[Values]]:
     """Rows for the table of keys."""
     for block in extract.carried:
         yield [*block.columns, start + np.arange(len(block))]
+        start += len(block)
+
+
+def _numbered(extract: Extract) -> Iterator[tuple[int, Block, Carried]]:
+    start = 0
+    for block, carried in zip(extract, extract.carried, strict=True):
+        yield start, block, carried
         start += len(block)
 
 

@@ -55,7 +55,9 @@ def problems(catalog: Catalog, token: str, index: StoredIndex) -> Iterator[str]:
         yield "a page is an old copy: the pages do not add up to the index's digest"
     if placement % 2**64 or skipped != state.skipped:
         yield "the locator does not agree with the pages"
-    if not state.has_integer_key:
+    if not state.has_integer_key and catalog.database.find(tables.keys) is None:
+        yield "the table of keys is missing"
+    elif not state.has_integer_key:
         ((count, total),) = catalog.database.run(f"SELECT count(*), sum(id) FROM {tables.keys.sql}")
         if (count, total or 0) != (state.rows + state.skipped, id_sum):
             yield "the table of keys does not agree with the pages"

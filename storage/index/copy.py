@@ -1,8 +1,9 @@
-"""An index's rows, copied to scratch space so that no transaction stays open while they are used."""
+"""An index's rows, copied to scratch space so that no transaction stays open during a run."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
@@ -23,6 +24,7 @@ from shoal.storage.sources import PackedRows
 from shoal.storage.tables import Column, Selection, Sort, Values
 
 _BLOCK_BYTES = 1 << 17
+_DENSE = 3
 
 
 class IndexCopy(Extract):
@@ -86,16 +88,34 @@ class IndexCopy(Extract):
     def labelled(self, labels: Labels) -> Iterator[tuple[list[Values], Ints]]:
         """In the order of an integer key, which makes the result's index cheap to build."""
         workspace = self._workspace
-        pairs = Spool.of(workspace, self._pairs(labels))
+        pairs = self._pairs(labels)
         if self._keys is None:
             size = getattr(self.columns[0], "size", 8)
-            for block in rebatched(sort_pairs(workspace, pairs), workspace.block_bytes // 32):
-                yield [block[:, 0].astype(f"i{size}")], block[:, 1]
+            for ids, codes in self._by_id(pairs):
+                yield [ids.astype(f"i{size}", copy=False)], codes
             return
-        codes = Vector(workspace, self.state.next_id)
-        scatter(workspace, pairs, codes)
-        for ids, carried in zip(self._keys, self._keys.carried, strict=True):
-            yield carried.columns, codes.take(ids.values[:, 0].astype(np.int64))
+        by_id = Vector(workspace, self.state.next_id)
+        scatter(workspace, pairs, by_id)
+        for block, carried in zip(self._keys, self._keys.carried, strict=True):
+            yield carried.columns, by_id.take(block.values[:, 0].astype(np.int64))
+
+    def _by_id(self, pairs: Iterator[Ints]) -> Iterator[tuple[Ints, Ints]]:
+        """Nearly consecutive keys are put in their places, which is quicker than a sort."""
+        workspace, step = self._workspace, self._workspace.block_bytes // 32
+        ends = [
+            int(end) for ids in chain(self.ids, self._skipped) for end in (ids.min(), ids.max())
+        ]
+        first, span = min(ends, default=0), max(ends, default=0) - min(ends, default=0) + 1
+        if span > _DENSE * self.rows:
+            for block in rebatched(sort_pairs(workspace, Spool.of(workspace, pairs)), step):
+                yield block[:, 0], block[:, 1]
+            return
+        placed = Vector(workspace, span)
+        scatter(workspace, (block - np.array([first, -1]) for block in pairs), placed)
+        for start in range(0, span, step):
+            codes = placed.read(start, step)
+            if len(present := np.flatnonzero(codes)):
+                yield present + (first + start), codes[present] - 1
 
     def _pairs(self, labels: Labels) -> Iterator[Ints]:
         start = 0

@@ -64,7 +64,7 @@ class Locator:
             held = held[:0]
 
     def exchange(self, ids: Ints, pages: Ints | None) -> Ints:
-        """Where distinct rows were. With `pages`, note where they are now, or that they are ABSENT."""
+        """Where distinct rows were. With `pages`, note where they are now, or ABSENT."""
         hashes, before = hashed(ids), np.full(len(ids), ABSENT)
         homes = list(grouped(self._homes(hashes)))
         for at in range(0, len(homes), _PAGES_PER_READ):

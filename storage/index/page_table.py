@@ -1,6 +1,7 @@
 """Pages as rows of a table in the user's database: (id, data), where id = 4 * page + kind."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -12,15 +13,16 @@ from shoal.storage.names import Name
 from shoal.storage.page_format import Kind
 from shoal.storage.tables import Column, Sort, Values
 
-_COLUMNS = (Column("id", Sort.INTEGER), Column("data", Sort.BLOB))
+COLUMNS = (Column("id", Sort.INTEGER), Column("data", Sort.BLOB))
 _KINDS = 4
 _BATCH_BYTES = 1 << 20
 
 
 class PageTable:
-    """Implements `page_store.PageStore`, on the thread that owns the connection."""
+    """Implements `page_store.PageStore`."""
 
     def __init__(self, database: Database, name: Name) -> None:
+        self.is_remote = database.is_remote
         self._database, self._name = database, name
         self._unsaved: dict[int, bytes | None] = {}
         self._size = 0
@@ -28,9 +30,13 @@ class PageTable:
     def load(self, kind: Kind, pages: Sequence[int]) -> list[bytes | None]:
         ids = [_KINDS * page + kind for page in pages]
         sql = f"SELECT id, data FROM {self._name.sql} WHERE id IN ({','.join(map(str, ids))})"
-        stored: dict[int, object] = dict(self._database.blobs(sql))
+        stored: dict[int, object] = dict(self._database.blobs(sql) if self._exists else [])
         found = (self._unsaved[each] if each in self._unsaved else stored.get(each) for each in ids)
         return [data if data is None or isinstance(data, bytes) else b"" for data in found]
+
+    @cached_property
+    def _exists(self) -> bool:
+        return self._database.find(self._name) is not None
 
     def save(self, kind: Kind, page: int, data: bytes | None) -> None:
         self._unsaved[_KINDS * page + kind] = data
@@ -44,7 +50,7 @@ class PageTable:
             listed = ",".join(map(str, self._unsaved))
             self._database.run(f"DELETE FROM {self._name.sql} WHERE id IN ({listed})")
             if pages := {each: data for each, data in self._unsaved.items() if data is not None}:
-                self._database.append(self._name, _COLUMNS, [_batch(pages)])
+                self._database.append(self._name, COLUMNS, [_batch(pages)])
         self._unsaved, self._size = {}, 0
 
     def listing(self) -> Iterator[tuple[int, int]]:
@@ -56,8 +62,9 @@ class PageTable:
 class NewPageTable:
     """A store that only collects pages, to be loaded into a new table in bulk."""
 
+    is_remote = False
+
     def __init__(self, workspace: Workspace) -> None:
-        self._workspace = workspace
         self._spool: Spool[Carried] = Spool(workspace)
         self._unsaved: dict[int, bytes] = {}
         self._size = 0
@@ -73,12 +80,9 @@ class NewPageTable:
             self._spool.append(Carried(_batch(self._unsaved)))
             self._unsaved, self._size = {}, 0
 
-    def create(self, database: Database, name: Name) -> None:
-        def batches() -> Iterator[list[Values]]:
-            yield from (block.columns for block in self._spool)
-            yield from [_batch(self._unsaved)] if self._unsaved else []
-
-        database.load(self._workspace, name, _COLUMNS, batches(), key=1, ascends=True)
+    def batches(self) -> Iterator[list[Values]]:
+        yield from (block.columns for block in self._spool)
+        yield from [_batch(self._unsaved)] if self._unsaved else []
 
 
 def _batch(pages: dict[int, bytes]) -> list[Values]:

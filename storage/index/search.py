@@ -88,9 +88,10 @@ def _visits(index: StoredIndex, pairs: Found) -> Iterator[tuple[probes.Pages, Lo
     order = pairs.items.argsort()
     queries, pages = pairs.queries[order], pairs.items[order]
     firsts = np.flatnonzero(np.diff(pages, prepend=-1))
-    for at in range(0, len(firsts), index.pages_per_read):
-        edges = np.append(firsts, len(pages))[at : at + index.pages_per_read + 1]
-        loaded = index.load(pages[edges[:-1]].tolist())
+    bounds, step = np.append(firsts, len(pages)), index.pages_per_read
+    spans = [bounds[at : at + step + 1] for at in range(0, len(firsts), step)]
+    reads = index.load_each([pages[edges[:-1]].tolist() for edges in spans])
+    for edges, loaded in zip(spans, reads, strict=True):
         coords = np.ascontiguousarray(index.points(loaded.values).T)
         which = np.arange(len(edges) - 1).repeat(np.diff(edges))
         room = np.empty(np.diff(loaded.starts).max())

@@ -6,7 +6,9 @@
 Pages hold rows in their own units. Directories work on points, which differ on a sphere.
 """
 
+from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -22,10 +24,11 @@ from shoal.storage.catalog import Catalog
 from shoal.storage.index.directory import Directory, Shape
 from shoal.storage.index.locator import Locator
 from shoal.storage.names import Name
-from shoal.storage.page_format import DamagedPage, Kind, decode_rows, encode_rows
+from shoal.storage.page_format import DamagedPage, Kind, decode_pages, encode_rows
 from shoal.storage.page_store import BufferPool, PageStore
 
-_READ_BYTES = 1 << 20
+_READ_BYTES = 2 << 20
+_READERS = 2
 _KEYS_PER_QUERY = 5000
 
 
@@ -106,20 +109,26 @@ class StoredIndex:
         return matrix[:, id_column(self.space)].view(np.int64)
 
     def load(self, pages: Sequence[int]) -> Loaded:
-        bodies = self.pool.read_many(Kind.ROWS, pages)
-        rows = list(map(decode_rows, bodies))
-        return Loaded(
-            np.concatenate([each.numbers for each in rows]),
-            np.concatenate([each.points for each in rows]),
-            np.cumsum([0, *(len(each.numbers) for each in rows)]),
-            sum(map(xxhash.xxh3_64_intdigest, bodies)),
-        )
+        return _decoded(self.pool.read_many(Kind.ROWS, pages))
+
+    def load_each(self, runs: Sequence[Sequence[int]]) -> Iterator[Loaded]:
+        """A server fetches the next runs while the last one is used."""
+        if not self.store.is_remote or len(runs) < 2:
+            yield from map(self.load, runs)
+            return
+        with ThreadPoolExecutor(_READERS) as readers:
+            pending = deque(readers.submit(self.load, run) for run in runs[:_READERS])
+            for following in range(_READERS, len(runs) + _READERS):
+                loaded = pending.popleft().result()
+                pending.extend(
+                    readers.submit(self.load, run) for run in runs[following : following + 1]
+                )
+                yield loaded
 
     def load_all(self, runs: Sequence[Sequence[int]]) -> Iterator[Loaded]:
-        """Runs that have every page once. At the end, it is certain that they were the right ones."""
+        """Runs that have every page once. By the end, they are known to be the right ones."""
         digest = 0
-        for pages in runs:
-            loaded = self.load(pages)
+        for loaded in self.load_each(runs):
             digest += loaded.digest
             yield loaded
         if digest % 2**64 != self.state.digest:
@@ -159,6 +168,11 @@ class StoredIndex:
         self.state.pages += pages
         self.state.rows += rows
         self.state.digest = (self.state.digest + digest) % 2**64
+
+
+def _decoded(bodies: list[memoryview]) -> Loaded:
+    ids, values, sizes = decode_pages(bodies)
+    return Loaded(ids, values, np.cumsum([0, *sizes]), sum(map(xxhash.xxh3_64_intdigest, bodies)))
 
 
 def id_column(space: Space) -> int:

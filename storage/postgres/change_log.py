@@ -28,7 +28,7 @@ class PostgresChangeLog(ChangeLog):
         return all(is_plain and is_owned for *_, is_plain, is_owned, _, _ in self._members(table))
 
     def install(self, table: Table, key: Sequence[Column]) -> None:
-        """Statement triggers do not fire for writes made straight to a partition, so each has them."""
+        """A parent's triggers miss writes made straight to a partition, so each has its own."""
         run, places = self.database.run, range(len(key))
         columns = [f"c{place}" for place in places]
         run(
@@ -55,8 +55,9 @@ class PostgresChangeLog(ChangeLog):
         )
         run(
             f"CREATE FUNCTION {self._function} RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER "
-            "SET search_path = pg_catalog, pg_temp SET DateStyle = ISO SET IntervalStyle = postgres "
-            f"SET extra_float_digits = 1 SET jit = off AS {literal(body)}"
+            "SET search_path = pg_catalog, pg_temp SET DateStyle = ISO "
+            f"SET IntervalStyle = postgres SET extra_float_digits = 1 SET jit = off "
+            f"AS {literal(body)}"
         )
         run(f"REVOKE ALL ON FUNCTION {self._function} FROM PUBLIC")
         for schema, name, *_ in self._members(table):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import cast
 
 import psycopg
-from psycopg import errors
+from psycopg import errors, pq
 from psycopg.sql import quote as literal
 
 from shoal.engine.errors import InputError, ShoalError
@@ -41,6 +41,7 @@ class PostgresDatabase(Database):
     name_bytes = 63
     differs = "IS DISTINCT FROM"
     temporary_schema = "pg_temp"
+    is_remote = True
 
     def __init__(self, connection: Connection, connect: Callable[[], Connection]) -> None:
         super().__init__(connection)
@@ -53,14 +54,21 @@ class PostgresDatabase(Database):
             self.run(f"LOCK {snapshot_of.sql} IN ACCESS SHARE MODE")
 
     def blobs(self, sql: str) -> list[Row]:
-        return list(self.connection.execute(sql, binary=True).fetchall())
+        """One call of libpq, during which other threads run."""
+        with self.connection.lock:
+            result = self.connection.pgconn.exec_params(sql.encode(), None, None, None, 1)
+        if result.status != pq.ExecStatus.TUPLES_OK:
+            raise errors.error_from_result(result)
+        value = result.get_value
+        return [(int.from_bytes(value(row, 0)), value(row, 1)) for row in range(result.ntuples)]
 
     def change_log(self, own_name: Callable[[str], Name], token: str) -> ChangeLog:
         return PostgresChangeLog(self, own_name, token)
 
     @contextmanager
     def holding(self, key: str) -> Iterator[None]:
-        self.query("session_lock", key=f"shoal {key}")
+        with self.transaction(writes=False):
+            self.patiently(lambda: self.query("session_lock", key=f"shoal {key}"))
         try:
             yield
         finally:

@@ -16,7 +16,8 @@ _SEND_BYTES = 1 << 17
 
 def copy(
     connection: psycopg.Connection[Any], table: Name, columns: Sequence[Column],
-    batches: Iterable[list[Values]], *, is_new: bool, run: Callable[..., Iterable[memoryview]] = map,
+    batches: Iterable[list[Values]], *, is_new: bool,
+    run: Callable[..., Iterable[memoryview]] = map,
 ) -> None:  # fmt: skip
     """Add rows to a table. `run` maps their encoding over the batches.
 
