@@ -197,7 +197,7 @@ class Index:
 
     def check(self) -> list[str]:
         """What is wrong with the stored pages; nothing, if they are whole. It changes nothing."""
-        with indexes.as_it_is(self._home, self._exact, self.pool_bytes) as session:
+        with indexes.as_it_is(self._home, self._exact, 0) as session:
             return list(checking.problems(session.catalog, session.entry.token, session.index))
 
     def drop(self) -> None:
@@ -237,7 +237,7 @@ def _keys(session: Session, ids: Ints) -> Array:
 
 
 def _matrix(session: Session, points: ArrayLike, is_corner: bool = False) -> Floats:
-    """Checked points, one to a row. A box's corner may be anywhere, even at infinity."""
+    """Checked points, one to a row. A box's corner may be at infinity."""
     space, values = session.index.space, np.atleast_2d(as_floats(points, "a point"))
     if values.ndim != 2 or values.shape[1] != space.features:
         raise InputError(
@@ -245,7 +245,7 @@ def _matrix(session: Session, points: ArrayLike, is_corner: bool = False) -> Flo
         )
     names = [f"coordinate {axis + 1}" for axis in range(space.features)]
     finite = np.nan_to_num(values, nan=np.nan, posinf=0, neginf=0) if is_corner else values
-    check(Block(finite), names, "", on_globe=space.on_globe and not is_corner, allow_missing=False)
+    check(Block(finite), names, "", on_globe=space.on_globe, allow_missing=False)
     if space.metric == "cosine" and not is_corner and not values.any(axis=1).all():
         raise InputError("a point of zeros has no direction")
     return values

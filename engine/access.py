@@ -123,8 +123,8 @@ class Source(Protocol):
     def buckets(self, size: int) -> Buckets:
         """Of at most `size` rows, none with two groups in it."""
 
-    def touching(self, lows: Floats, highs: Floats) -> Ints:
-        """Every (box, box) pair that meets, by the first."""
+    def touching(self, lows: Floats, highs: Floats) -> Iterator[Ints]:
+        """Blocks of the (box, box) pairs that meet. Each has all those of the next boxes."""
 
     def like(self, rows: Rows) -> "Source":
         """A source of other rows in the same space."""

@@ -146,8 +146,8 @@ class GridClustering(Algorithm):
         "A peak is a cluster when it is this many times as dense as the valley beside it.",
     )  # fmt: skip
     significance: float = option(
-        2.0, at_least(0), "Z",
-        "It must also stand this many standard deviations of its row count above that valley.",
+        1.0, at_least(0), "Z",
+        "Its mean density must also be this many standard errors above that valley's.",
     )  # fmt: skip
     min_cluster_size: int | None = option(
         None,

@@ -12,6 +12,10 @@ class InputError(ShoalError, ValueError):
     """The request or the data is wrong."""
 
 
+class Busy(ShoalError):
+    """Another connection held a lock for too long."""
+
+
 class BadValue(InputError):
     """One value of a block is wrong. Whoever knows the block's keys says which row it is."""
 

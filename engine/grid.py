@@ -4,8 +4,8 @@ Buckets are taken by falling density. One that touches no earlier bucket starts 
 cluster starts at the densest bucket left; any other is absorbed by its densest neighbour. Where a
 bucket touches two clusters they merge, and the merges are the dendrogram. The paper leaves the cut
 to the reader. Here a peak stays a cluster when it is `contrast` times as dense as the bucket where
-it merges (its persistence, after Chazal, Guibas, Oudot and Skraba 2013), and when its rows in
-excess of that level are `significance` standard deviations of their count.
+it merges (its persistence, after Chazal, Guibas, Oudot and Skraba 2013), and when its mean
+density exceeds that bucket's by `significance` standard errors.
 
 Ties go to the bucket with the smallest corner. Time is that of building the grid file, and one
 pass over the labels. Memory is a few hundred bytes a bucket.
@@ -24,20 +24,24 @@ from shoal.engine.errors import InputError
 from shoal.engine.features import Space
 from shoal.engine.jit import inline, kernel
 from shoal.engine.labels import NOISE, SKIPPED, TREE_NODE, Labels, code_of
+from shoal.engine.statistics import extent
 from shoal.engine.workspace import Workspace
 
 MOST_AXES = 8
 
 _ROWS, _WEIGHT, _VOLUME = range(3)
 _LEAST_BUCKET = 4
+_PRIOR_ROWS = 2
+_NARROW = 20
 _USUAL_BUCKETS = 1 << 12
-_MOST_BUCKETS = 1 << 16
+_MOST_BUCKETS = 1 << 15
 
 
 class _Flood(NamedTuple):
     """Buckets are numbered by falling density, so the root of a set of them is its peak."""
 
     densities: Floats  # logarithms
+    counts: Array
     totals: Floats  # rows, weight and volume; at a root of `clusters`, of its whole set so far
     peaks: Ints  # where each bucket's path of densest neighbours ends
     clusters: Ints  # disjoint sets, as cut
@@ -51,7 +55,7 @@ def grid_clusters(
 ) -> Labels:
     if space.axes > MOST_AXES:
         raise InputError(f"grid takes at most {MOST_AXES - space.grouped} features")
-    size = asked.bucket_size or _default_size(source)
+    size = asked.bucket_size or _default_size(space, source)
     buckets = source.buckets(size)
     workspace.progress.stage("Clustering")
     corners = np.hstack([buckets.lows, buckets.highs])
@@ -62,13 +66,23 @@ def grid_clusters(
     order = np.argsort(-densities, kind="stable")
     boxes, weights, densities = boxes[order], weights[order], densities[order]
 
-    pairs = source.touching(*np.hsplit(boxes, 2))
-    pairs = pairs[pairs[:, 1] < pairs[:, 0]]
-    pairs = pairs[np.lexsort(pairs.T[::-1])]
     peaks, clusters, merged, tops = (np.arange(len(boxes)) for _ in range(4))
     totals = np.column_stack([counts[order], weights, volumes[order]])
-    flood = _Flood(densities, totals, peaks, clusters, merged, tops, np.empty((len(boxes), 3), int))
-    count = _flood(pairs, math.log(asked.contrast), asked.significance, flood)
+    flood = _Flood(
+        densities,
+        counts[order],
+        totals,
+        peaks,
+        clusters,
+        merged,
+        tops,
+        np.empty((len(boxes), 3), int),
+    )
+    count, contrast = 0, math.log(asked.contrast)
+    for pairs in source.touching(*np.hsplit(boxes, 2)):
+        pairs = pairs[pairs[:, 1] < pairs[:, 0]]
+        count = _flood(pairs[np.lexsort(pairs.T[::-1])], contrast, asked.significance, flood, count)
+    _flatten(clusters)
     least = asked.min_cluster_size or min(2 * size, math.ceil(weights.sum()))
     parts = np.where(totals[clusters, _WEIGHT] >= least, clusters, NOISE)
 
@@ -80,10 +94,18 @@ def grid_clusters(
     return Labels(buckets.pages, len(boxes), tree=tree)
 
 
-def _default_size(source: Source) -> int:
-    """Small tables need small buckets to tell clusters apart. Large ones take a page's worth."""
+def _default_size(space: Space, source: Source) -> int:
+    """Small tables need small buckets to tell clusters apart. Large ones take a page's worth.
+
+    Along a line, any bucket that is sparse by chance cuts a cluster in two, so those are larger.
+    """
     wanted = max(_LEAST_BUCKET, round(0.7 * source.rows ** (1 / 3)), source.rows // _USUAL_BUCKETS)
-    return max(min(wanted, source.bucket_rows), source.rows // _MOST_BUCKETS)
+    size = max(min(wanted, source.bucket_rows), source.rows // _MOST_BUCKETS)
+    if not source.rows or space.on_globe:
+        return size
+    low, high = extent(lambda: (rows.points for rows in source.scan()))
+    *_, second, widest = np.sort(np.append(0, (high - low)[int(space.grouped) :]))
+    return max(size, round(source.rows ** (2 / 3) / 2)) if widest > _NARROW * second else size
 
 
 def _volumes(space: Space, lows: Floats, highs: Floats) -> Floats:
@@ -95,10 +117,9 @@ def _volumes(space: Space, lows: Floats, highs: Floats) -> Floats:
 
 
 @kernel
-def _flood(pairs: Ints, contrast: float, significance: float, flood: _Flood) -> int:
+def _flood(pairs: Ints, contrast: float, significance: float, flood: _Flood, count: int) -> int:
     """`pairs` are (bucket, denser neighbour), sorted. Returns the count of merges."""
-    densities, totals, peaks, clusters, merged, tops, merges = flood
-    count = 0
+    densities, counts, totals, peaks, clusters, merged, tops, merges = flood
     for i in range(len(pairs)):
         bucket, neighbour = pairs[i, 0], pairs[i, 1]
         if peaks[bucket] == bucket:
@@ -106,11 +127,10 @@ def _flood(pairs: Ints, contrast: float, significance: float, flood: _Flood) -> 
             _absorb(flood, bucket, neighbour)
             unite(merged, bucket, neighbour)
         lesser = max(find(clusters, bucket), find(clusters, neighbour))
-        # The share of its weight that the lesser cluster would have at this bucket's density.
-        level = math.exp(densities[bucket] + totals[lesser, _VOLUME]) / max(
-            totals[lesser, _WEIGHT], 1e-300
-        )
-        excess = max(1 - level, 0.0) * math.sqrt(totals[lesser, _ROWS])
+        # Both densities rest on counts, and the valley's is that of a single bucket.
+        mean = math.log(max(totals[lesser, _WEIGHT], 1e-300)) - totals[lesser, _VOLUME]
+        noise = math.sqrt(1 / totals[lesser, _ROWS] + 1 / (counts[bucket] + _PRIOR_ROWS))
+        excess = max(mean - densities[bucket], 0.0) / noise
         if densities[lesser] - densities[bucket] < contrast or excess < significance:
             _absorb(flood, bucket, neighbour)
         mine, theirs = find(merged, bucket), find(merged, neighbour)
@@ -118,9 +138,13 @@ def _flood(pairs: Ints, contrast: float, significance: float, flood: _Flood) -> 
             merges[count, 0], merges[count, 1], merges[count, 2] = bucket, tops[mine], tops[theirs]
             tops[unite(merged, mine, theirs)] = len(peaks) + count
             count += 1
-    for bucket in range(len(clusters)):
-        clusters[bucket] = clusters[clusters[bucket]]
     return count
+
+
+@kernel
+def _flatten(parent: Ints) -> None:
+    for member in range(len(parent)):
+        parent[member] = parent[parent[member]]
 
 
 @inline

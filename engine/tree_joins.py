@@ -62,6 +62,20 @@ def _rows_of(tree: Tree, leaf: int) -> int:
 
 
 @inline
+def _height(tree: Tree, node: int) -> int:
+    """0 for a leaf."""
+    return int(tree.depth - 63 + leading_zeros(node))
+
+
+@inline
+def _is_point(tree: Tree, node: int) -> bool:
+    axis = 0
+    while axis < tree.lows.shape[1] and tree.lows[node, axis] == tree.highs[node, axis]:
+        axis += 1
+    return bool(axis == tree.lows.shape[1])
+
+
+@inline
 def _begin(walk: Walk, rows: int) -> int:
     """Start at the root. Returns the height of the stack."""
     walk.stack[0, 0], walk.stack[0, 1] = 1, rows
@@ -162,7 +176,7 @@ def link(
         while top and not peek(walk.stop, 0):
             top -= 1
             node, rows = walk.stack[top, 0], walk.stack[top, 1]
-            height = other.depth - 63 + leading_zeros(node)
+            height = _height(other, node)
             near = (node << height) - (1 << other.depth)
             if same and near > leaf:
                 continue
@@ -228,6 +242,8 @@ def nearest(
             top -= 1
             node, rows = walk.stack[top, 0], walk.stack[top, 1]
             rows &= _to_box(ball, tree, leaf, other, node, False) <= load_wide(walk.least, 0)
+            if rows and _is_point(other, node):  # its first leaf stands for all the duplicates
+                node <<= _height(other, node)
             near = node - (1 << other.depth)
             if rows and near < 0:
                 top = _descend(walk, top, tree, leaf, other, node, rows)

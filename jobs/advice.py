@@ -38,7 +38,9 @@ def about_scales(
     if space.on_globe or space.fit.scale is not None or len(set(columns)) < 2 or not rows:
         return
     step = max(1, rows * space.features // (2 * _SAMPLED_ROWS))
-    sample = space.scaled(np.concatenate([block.values[::step].copy() for block in blocks]))
+    sample = space.scaled(
+        np.concatenate([np.empty((0, space.features)), *(b.values[::step].copy() for b in blocks)])
+    )
     sample = sample[~np.isnan(sample).any(axis=1)]
     if len(sample) < 2:
         return
@@ -47,6 +49,7 @@ def about_scales(
     others = np.linalg.norm(spreads[np.array(columns) != widest])
     if 0 < others * _SWAMPING < spreads.max():
         yield (
-            f"Column {widest!r} spreads {spreads.max() / others:,.0f} times as far as the others, "
-            "so it alone decides the distances. Try --scale standard, or --log."
+            f"Column {widest!r} spreads {round(spreads.max() / others):,.9g} times as far as "
+            "the others, so it alone decides the distances. "
+            "Try --scale standard, or --log."
         )

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any, TypeVar
 
-from shoal.engine.errors import InputError, ShoalError, suggestion
+from shoal.engine.errors import Busy, InputError, ShoalError, suggestion
 from shoal.engine.progress import Progress
 from shoal.engine.workspace import Workspace
 from shoal.jobs.definition import Data, Resources
@@ -16,7 +16,7 @@ from shoal.jobs.index_definition import IndexJob
 from shoal.jobs.plan import exactly, select
 from shoal.storage.captures import Captures, Following
 from shoal.storage.catalog import Catalog, IndexEntry
-from shoal.storage.database import Database
+from shoal.storage.database import PATIENCE, Database
 from shoal.storage.extract import Extract
 from shoal.storage.index import upkeep
 from shoal.storage.index.build import Builder
@@ -74,7 +74,7 @@ def create(home: Home, job: IndexJob, progress: Progress | None) -> IndexEntry:
         "source": home.source.place if home.store else None,
     }
     with _Upkeep.begin(home, name, job.resources, progress) as work:
-        following = work.follow(selection)
+        following = work.follow(selection, PATIENCE)
         try:
             return work.rebuild(definition, selection, following, is_new=True)
         except BaseException:
@@ -108,8 +108,14 @@ def current(
         if not is_damaged and unread(home, session.catalog, entry) == 0:
             yield session
             return
-    with _Upkeep.begin(home, entry.name, resources or job_of(entry).resources, progress) as work:
-        note = work.catch_up(is_damaged=is_damaged)
+    resources = resources or job_of(entry).resources
+    try:
+        with _Upkeep.begin(home, entry.name, resources, progress) as work:
+            note = work.catch_up(is_damaged=is_damaged)
+    except InputError as error:
+        raise InputError(
+            f"the index {entry.name!r} cannot be brought up to date: {error}"
+        ) from None
     with as_it_is(home, typed, pool_bytes, note) as session:
         yield session
 
@@ -179,7 +185,9 @@ class _Upkeep:
             entry = self._entry()
         with self.home.source.open() as source, source.transaction(writes=False):
             selection = _selection(source, job_of(entry))
-        following = self.follow(selection)
+        following = None
+        with suppress(Busy):  # the table is in use, so do without triggers until the next time
+            following = self.follow(selection, 1)
         if following is not None and not is_damaged:
             with suppress(upkeep.NeedsRebuild, InputError):  # building gives the clearest error
                 return self._apply(selection)
@@ -188,7 +196,7 @@ class _Upkeep:
         )
         return "verified" if new.token == entry.token else "rebuilt"
 
-    def follow(self, selection: Selection) -> Following | None:
+    def follow(self, selection: Selection, patience: float) -> Following | None:
         """Where the source's change log stands, if it can have one."""
         if self.home.store is not None:
             return None
@@ -197,7 +205,7 @@ class _Upkeep:
                 return None
         with self.catalog.transaction(writes=True):
             self._install()
-            capture = Captures(self.catalog).ensure(selection)
+            capture = Captures(self.catalog).ensure(selection, patience)
         with self.catalog.transaction(writes=False):
             return Following(
                 capture.token, capture.epoch, Captures(self.catalog).log(capture.token).position()

@@ -106,7 +106,7 @@ class _Run:
             where = self.home, quote(plan.index)
             extract = indexes.using(*where, copy, resources, self.workspace.progress, pool_bytes=0)
         except InputError as error:
-            logging.getLogger("shoal").warning("Not using the index %s: %s.", plan.index, error)
+            logging.getLogger("shoal").warning("Reading the table instead of an index: %s.", error)
             extract = None
         if extract is None or (extract.absent and plan.job.data.missing == "error"):
             plan.index = None

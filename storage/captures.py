@@ -1,11 +1,14 @@
 """Change logs as the catalog knows them: one for each table and key, shared by all its readers."""
 
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from shoal.engine.errors import Busy
 from shoal.storage.catalog import Capture, Catalog
 from shoal.storage.change_log import ChangeLog
+from shoal.storage.database import PATIENCE
 from shoal.storage.tables import Selection
 
 
@@ -40,7 +43,7 @@ class Captures:
             return None
         return log.unread(reader.position, capture.horizon)
 
-    def ensure(self, selection: Selection) -> Capture:
+    def ensure(self, selection: Selection, patience: float) -> Capture:
         """A log that misses nothing, from the moment that this commits."""
         catalog, table = self.catalog, selection.table
         catalog.database.lock(f"capture {table.name}")
@@ -54,14 +57,19 @@ class Captures:
             if capture:  # its triggers may have gone off with a renamed table
                 catalog.captures.save(replace(capture, source=""))
             token = secrets.token_hex(6)
-            catalog.database.patiently(lambda: self.log(token).install(table, selection.key))
+            catalog.database.patiently(
+                lambda: self.log(token).install(table, selection.key), patience
+            )
         epoch, now = secrets.token_hex(6), self.log(token).stamp(table) or ""
         capture = Capture(token, str(table.name), _key(selection), epoch, now, catalog.version, 0)
         catalog.captures.save(capture)
         return capture
 
-    def tidy(self) -> None:
-        """Trim what every reader has seen, and remove the logs and triggers that have none."""
+    def tidy(self, *, must_remove: bool = False) -> None:
+        """Trim what every reader has seen, and remove the logs and triggers that have none.
+
+        Unless they must go now, those on a table in use are left for another time.
+        """
         catalog = self.catalog
         for source, token in sorted((each.source, each.token) for each in catalog.captures.all()):
             catalog.database.lock(f"capture {source}")
@@ -72,8 +80,9 @@ class Captures:
                 each.position for each in readers if capture and each.epoch == capture.epoch
             ]
             if not readers:
-                catalog.database.patiently(log.remove)
-                catalog.captures.delete(token)
+                with suppress(*([] if must_remove else [Busy])):
+                    catalog.database.patiently(log.remove, PATIENCE if must_remove else 0)
+                    catalog.captures.delete(token)
             elif capture and positions and catalog.database.find(log.name):
                 capture.horizon = max(capture.horizon, log.trim(positions))
                 catalog.captures.save(capture)

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from itertools import islice
 from typing import Any, ClassVar, TypeVar
 
-from shoal.engine.errors import InputError, ShoalError, suggestion
+from shoal.engine.errors import Busy, InputError, suggestion
 from shoal.engine.workspace import Workspace
 from shoal.sql import statements
 from shoal.storage.change_log import ChangeLog
@@ -99,7 +99,7 @@ class Database(ABC):
             raise
         self.run("RELEASE shoal")
 
-    def patiently(self, action: Callable[[], Result]) -> Result:
+    def patiently(self, action: Callable[[], Result], patience: float = PATIENCE) -> Result:
         """Try again while others hold locks. Each try is short, so nobody queues behind it."""
         start, said = time.monotonic(), False
         while True:
@@ -109,8 +109,8 @@ class Database(ABC):
                 if not self._is_busy(error):
                     raise
             waited = time.monotonic() - start
-            if waited > PATIENCE:
-                raise ShoalError(f"gave up after {PATIENCE} s: another connection holds a lock")
+            if waited > patience:
+                raise Busy(f"gave up after {patience} s: another connection holds a lock")
             if waited > 2 and not said:
                 said = True
                 logging.getLogger("shoal").warning("Waiting for another connection's lock.")

@@ -9,6 +9,8 @@ from typing import IO, Protocol
 from shoal.engine.workspace import Workspace
 from shoal.storage.page_format import PAGE_BYTES, Kind, seal, unseal
 
+_OVERHEAD = 500  # bytes of Python objects for each page in a pool
+
 
 class PageStore(Protocol):
     """Sealed pages by kind and id."""
@@ -91,7 +93,7 @@ class BufferPool:
                 self.reads += 1
                 self._forget((kind, page))
                 self._bodies[kind, page] = body
-                self._used += len(body)
+                self._used += len(body) + _OVERHEAD
                 while self._used > self.capacity:
                     self._forget(next(iter(self._bodies)))
         return [bodies[page] for page in pages]
@@ -107,4 +109,5 @@ class BufferPool:
             self._forget((kind, page))
 
     def _forget(self, key: tuple[Kind, int]) -> None:
-        self._used -= len(self._bodies.pop(key, b""))
+        if key in self._bodies:
+            self._used -= len(self._bodies.pop(key)) + _OVERHEAD

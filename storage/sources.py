@@ -23,7 +23,7 @@ from shoal.storage.page_store import BufferPool, ScratchStore
 from shoal.storage.paging import PageLimits
 
 _BYTES_PER_BUCKET = 400
-_BYTES_PER_PAIR = 100
+_MOST_PAIRS = 1 << 18
 _SPARE_BYTES = 48 << 20  # of what a process may use beyond its budget
 
 
@@ -86,14 +86,20 @@ class LooseRows:
         scatter(workspace, pairs, pages)
         return Buckets(lows, highs, np.concatenate(counts), np.concatenate(weights), pages)
 
-    def touching(self, lows: Floats, highs: Floats) -> Ints:
+    def touching(self, lows: Floats, highs: Floats) -> Iterator[Ints]:
         tree = paging.tree_over(self.workspace, self._pool(), lows, highs)
-        try:
-            most = (self.workspace.work_bytes + _SPARE_BYTES) // _BYTES_PER_PAIR
-            found = tree.candidates(Probes(lows, highs, np.zeros(len(lows))), most)
-        except TooMany:
-            raise _too_many_buckets() from None
-        return np.column_stack([found.queries, found.items])
+        start, step = 0, 4096
+        while start < len(lows):
+            some = slice(start, start + step)
+            try:
+                found = tree.candidates(
+                    Probes(lows[some], highs[some], 0 * lows[some, 0]), _MOST_PAIRS
+                )
+            except TooMany:
+                step = max(1, step // 4)
+                continue
+            yield np.column_stack([found.queries + start, found.items])
+            start += step
 
     def like(self, rows: Rows) -> "LooseRows":
         return LooseRows(self.workspace, self.space, len(rows.points), lambda: [rows])
@@ -106,7 +112,7 @@ class LooseRows:
 
     def _afford(self, size: int) -> None:
         if size > self.workspace.work_bytes + _SPARE_BYTES:
-            raise _too_many_buckets()
+            raise InputError("the buckets do not fit in memory; raise --bucket-size or --memory")
 
 
 @dataclass
@@ -149,7 +155,3 @@ class PackedRows(LooseRows):
 def clipped(leaves: Node, extent: Box) -> tuple[Floats, Floats]:
     """The corners of regions, within the extent of the rows."""
     return np.clip(leaves.regions.lows, *extent), np.clip(leaves.regions.highs, *extent)
-
-
-def _too_many_buckets() -> InputError:
-    return InputError("the buckets do not fit in memory; raise --bucket-size or --memory")

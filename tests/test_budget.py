@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.databases import SHOAL
 from tests.measure import run_measured
 
@@ -62,3 +64,19 @@ def test_wide_values(db):
         == 0
     )
     assert db.sql("SELECT length(note) FROM r WHERE id = 7") == [(100_000,)]
+
+
+@pytest.mark.parametrize("kind", ["rtree", "gridfile", "metric"])
+def test_building_an_index_and_clustering_from_it(db, kind):
+    rows = 500_000 if kind == "metric" else 3_000_000
+    fill(db, rows, "i * 7919 % 2000 AS x, i / 2000 AS y")
+    made = measured(db, "index create", "t", "--columns", "x,y", "--key", "id", "--kind", kind)
+    facts = run(db, "--columns", "x,y", "--eps", "1", "--min-samples", "3")
+    assert (made["rows"], facts["index"], facts["clusters"]) == (rows, made["name"], 1)
+
+
+def test_a_sample_and_grid_clustering(lite):
+    fill(lite, 3_000_000, "i * 7919 % 2000 AS x, i / 2000 AS y")
+    facts = run(lite, "--columns", "x,y", "--eps", "2", "--min-samples", "3", "--sample", "9000")
+    assert (facts["clusters"], facts["noise"]) == (1, 0)
+    assert measured(lite, "run grid", "t", "--columns", "x,y")["clusters"] == 1

@@ -179,11 +179,12 @@ def test_sqlite_vacuum_renumbers_rowids_but_a_run_does_not(lite):
     assert agrees(lite, index, key="rowid")
 
 
-def test_a_bad_row_never_fails_the_write_but_stops_the_index(db):
-    db.table("t", "id integer, x text, y real", [(1, "1", 0)])
+@pytest.mark.parametrize("key", ["integer", "text"])
+def test_a_bad_row_never_fails_the_write_but_stops_the_index(db, key):
+    db.table("t", f"id {key}, x text, y real", [(1, "1", 0)])
     index = create(db, key="id")
     for row, message in [
-        ((2, "abc", 0), "'abc' at id = 2"),
+        ((2, "abc", 0), "'abc' at id = '?2"),
         ((1, "2", 0), "not unique"),
         ((None, "2", 0), "NULL"),
     ]:
@@ -191,7 +192,7 @@ def test_a_bad_row_never_fails_the_write_but_stops_the_index(db):
         with pytest.raises(shoal.InputError, match=message):
             index.refresh()
         db.sql("DELETE FROM t WHERE x <> '1'")
-        assert index.nearest([0, 0], 5).keys.tolist() == [1]
+        assert list(map(int, index.nearest([0, 0], 5).keys)) == [1]
 
 
 def test_the_log_is_shared_trimmed_and_removed_with_its_last_user(db):
@@ -225,6 +226,21 @@ def test_the_log_stays_bounded_when_nobody_reads_it(db, monkeypatch):
         )
     assert log_size(db) <= 100
     assert (index.refresh(), agrees(db, index)) == ("rebuilt", True)
+
+
+def test_a_run_does_not_wait_to_put_triggers_back(pg):
+    pg.points(POINTS)
+    index, busy = create(pg), Db(pg.url)
+    pg.sql("ALTER TABLE t DISABLE TRIGGER USER", "ALTER TABLE t ENABLE TRIGGER USER")
+    busy.sql("BEGIN", "INSERT INTO t VALUES (9, 9, 9)")
+    assert pg.cluster(columns="x,y").rows == 6
+    busy.sql("COMMIT")
+    assert (agrees(pg, index), index.facts()["captured"], len(triggers(pg))) == (True, True, 3)
+
+
+def test_a_parent_that_could_gain_a_foreign_partition_gets_no_triggers(pg):
+    pg.sql("CREATE TABLE t (id int, x real, y real) PARTITION BY RANGE (id)")
+    assert (create(pg, key="id").refresh(), triggers(pg)) == ("verified", [])
 
 
 def test_writes_outlive_the_catalog(pg):

@@ -112,6 +112,13 @@ def test_next_to_nothing(db, rows, labels):
     assert db.labels() == labels
 
 
+@pytest.mark.parametrize("stretch", [[1], [1, 0], [1, 0.01]])
+def test_rows_along_a_line(stretch):
+    rng = np.random.default_rng(0)
+    points = rng.normal(size=(6000, len(stretch))) * 30 + rng.integers(3, size=(6000, 1)) * 1000
+    assert shoal.GridClustering().fit_predict(points * stretch).max() == 2
+
+
 def test_too_many_features():
     with pytest.raises(shoal.InputError, match="at most 8 features"):
         shoal.GridClustering().fit(np.zeros((5, 9)))

@@ -55,7 +55,7 @@ def assert_answers(index, keys, X, queries, eps, metric="euclidean", p=None):
         assert sorted(boxes.of(query).keys) == sorted(np.array(keys, object)[inside])
 
 
-@pytest.mark.parametrize("pool_bytes", [0, 600, 1 << 20])
+@pytest.mark.parametrize("pool_bytes", [0, 2000, 1 << 20])
 @pytest.mark.parametrize("axes", [1, 2, 5, 40])
 def test_queries_equal_brute_force(db, kind, small_nodes, pool_bytes, axes):
     rng = np.random.default_rng(axes)
@@ -89,6 +89,8 @@ def test_the_globe(db, kind):
     index = create(db, lon="x", lat="y", kind=kind)
     queries = np.vstack([X[:20], (180, 0), (0, 90), (-180, -90)])
     assert_answers(index, range(900), X, queries, 900_000, "great-circle")
+    assert len(index.box([-np.inf] * 2, [np.inf] * 2).keys) == 900
+    assert len(index.box([0, -np.inf], [np.inf] * 2).keys) == (X[:, 0] >= 0).sum()
     across = index.box([170, -40], [-160, 40]).keys
     assert (
         across.tolist()
@@ -162,7 +164,7 @@ def test_any_sequence_of_changes(db, kind, key, small_nodes):
             db.sql("DROP TABLE IF EXISTS t")
             db.table("t", f"id {key} PRIMARY KEY, x double precision, y double precision")
             self.index, self.made = create(db, kind=kind, page_rows=4), 0
-            self.index.pool_bytes = 500
+            self.index.pool_bytes = 2000
 
         def points(self, seed, count, spread):
             rng = np.random.default_rng(seed)
@@ -229,6 +231,20 @@ def test_composite_keys_and_arrays(db):
         [("a", 1), ("b", 1), ("a", 2)],
         [0, 1, 5],
     )
+
+
+def test_an_enum_key(pg):
+    pg.sql("CREATE TYPE mood AS ENUM ('up', 'down')")
+    pg.table("t", "id mood PRIMARY KEY, x real, y real", [("up", 0, 0), ("down", 1, 1)])
+    index = create(pg)
+    pg.sql("UPDATE t SET x = 9 WHERE id = 'up'")
+    assert (index.refresh(), index.nearest([9, 0]).keys.tolist()) == ("updated", ["up"])
+
+
+def test_an_index_of_skipped_rows_only(db):
+    db.points([(None, 1)])
+    create(db)
+    assert (db.cluster(columns="x,y").index, db.labels()) == ("i", [None])
 
 
 def pages_table(db):

@@ -109,7 +109,8 @@ SELECT pg_advisory_unlock(hashtextextended(%(key)s, 0));
 -- A table and all its partitions or children. For each: whether triggers would see every change to
 -- it, whether this role owns it, how many of a log's triggers it has, and a stamp of whatever can
 -- change its rows without firing them (TRUNCATE, a rewrite, a partition that came back, a trigger
--- that was off for a while, another column under an old name).
+-- that was off for a while, another column under an old name). A parent must be unable to gain a
+-- foreign child, whose writes these triggers would fail: a unique index sees to that.
 WITH RECURSIVE tree(oid) AS (
     SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
     WHERE n.nspname = %(schema)s::text AND c.relname = %(name)s::text
@@ -118,6 +119,9 @@ WITH RECURSIVE tree(oid) AS (
 )
 SELECT n.nspname, c.relname,
        c.relkind IN ('r', 'p') AND c.relpersistence = 'p' AND NOT c.relrowsecurity
+           AND CASE c.relkind
+                   WHEN 'p' THEN EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisunique)
+                   ELSE NOT c.relhassubclass END
            AND NOT EXISTS (SELECT FROM pg_subscription_rel WHERE srrelid = c.oid)
            AND NOT EXISTS (SELECT FROM pg_inherits
                            WHERE inhrelid = c.oid AND inhparent NOT IN (SELECT oid FROM tree)),

@@ -38,7 +38,8 @@ def within(index: StoredIndex, values: Floats, distance: float | str) -> Hits:
 
 def inside(index: StoredIndex, lows: Floats, highs: Floats) -> Hits:
     """Boxes are closed, and in the columns' own units. On the globe they run from west to east."""
-    lows, highs = (np.clip(corner, -LARGEST, LARGEST) for corner in (lows, highs))
+    far = np.array([180, 90]) if index.space.on_globe else LARGEST
+    lows, highs = (np.where(np.isinf(each), np.copysign(far, each), each) for each in (lows, highs))
 
     def accepts(queries: Ints, values: Floats) -> Mask:
         low, high = lows[queries], highs[queries]

@@ -64,10 +64,14 @@ def apply_changes(
             raise NeedsRebuild
     else:
         columns = numbered(arrivals.columns)
-        rows = f"FROM {keys.sql} WHERE ({', '.join(c.name for c in columns)}) IN ({logged})"
+        as_stored = log.unread_keys(reader.position, columns)
+        rows = f"FROM {keys.sql} WHERE ({', '.join(c.name for c in columns)}) IN ({as_stored})"
         gone = _integers([each for (each,) in database.run(f"SELECT id {rows}")])
         database.run(f"DELETE {rows}")
-        database.append(keys, [*columns, ID], numbered_keys(arrivals, state.next_id))
+        try:
+            database.append(keys, [*columns, ID], numbered_keys(arrivals, state.next_id))
+        except database.connection.IntegrityError:  # a key is not unique
+            raise NeedsRebuild from None
     editor.remove(gone)
     try:
         for block, carried in zip(arrivals, arrivals.carried, strict=True):
@@ -105,4 +109,4 @@ def drop_indexes(catalog: Catalog, entries: list[IndexEntry]) -> None:
         if entry := catalog.indexes.get(name):
             drop_tables(catalog, entry.token)
             catalog.indexes.delete(name)
-    Captures(catalog).tidy()
+    Captures(catalog).tidy(must_remove=True)
