@@ -48,8 +48,9 @@ def about_scales(
     widest = columns[int(spreads.argmax())]
     others = np.linalg.norm(spreads[np.array(columns) != widest])
     if 0 < others * _SWAMPING < spreads.max():
+        ratio = round(float(spreads.max()) / float(others), 0)
         yield (
-            f"Column {widest!r} spreads {round(spreads.max() / others):,.9g} times as far as "
+            f"Column {widest!r} spreads {ratio:,.9g} times as far as "
             "the others, so it alone decides the distances. "
             "Try --scale standard, or --log."
         )

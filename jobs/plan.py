@@ -57,7 +57,7 @@ def make_plan(home: Home, job: Job, *, overwrite: bool) -> Plan:
         views.in_the_way(catalog, name, job.algorithm.has_tree, overwrite=overwrite)
         dialect = store.dialect if home.store else None
         plan = Plan(job, name, selection, logged, dialect, catalog.entry(name))
-        plan.index = _matching_index(catalog, plan, home)
+        plan.index = matching_index(catalog, plan, home)
         has_result = home.store is None and views.shows_key(catalog, plan.previous, selection.key)
 
     if job.data.write_column is not None:
@@ -137,7 +137,7 @@ def _plan_column(
         plan.overwrites_column = True
 
 
-def _matching_index(catalog: Catalog, plan: Plan, home: Home) -> str | None:
+def matching_index(catalog: Catalog, plan: Plan, home: Home) -> str | None:
     """An index has keys and features only, of every row, as they are in the table."""
     selection, data, metric = plan.selection, plan.job.data, plan.job.algorithm.metric
     is_plain = not (data.where or data.weight or data.log or data.group_by or selection.kept)

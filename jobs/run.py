@@ -21,7 +21,7 @@ from shoal.engine.workspace import Workspace
 from shoal.jobs import advice
 from shoal.jobs.definition import Job
 from shoal.jobs.home import Home
-from shoal.jobs.plan import Plan, make_plan
+from shoal.jobs.plan import Plan, make_plan, matching_index
 from shoal.storage import layout, views
 from shoal.storage.catalog import Catalog, Entry
 from shoal.storage.extract import Extract
@@ -98,6 +98,8 @@ class _Run:
         from shoal.storage.index.copy import IndexCopy
 
         def copy(session: indexes.Session) -> IndexCopy:
+            if matching_index(session.catalog, plan, self.home) != plan.index:
+                raise InputError(f"the indexes on {plan.job.table} changed as the run began")
             return IndexCopy(
                 self.workspace, plan.selection, session.catalog, session.entry.token, session.index
             )
