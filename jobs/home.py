@@ -35,9 +35,14 @@ class Home:
         ):
             yield catalog
 
+    @property
+    def remote_source(self) -> str | None:
+        """What a definition records of its source: nothing, if it is kept in that database."""
+        return self.source.place if self.store else None
+
     def check_source(self, what: str, stored: str | None) -> None:
         """Refuse to read another database than the one that a definition was made on."""
-        if stored not in (None, self.store and self.source.place):
+        if stored not in (None, self.remote_source):
             raise InputError(
                 f"{what} is on a table in {stored}; use it there, with its own database as "
                 "--store, or define it anew"

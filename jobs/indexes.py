@@ -71,7 +71,7 @@ def create(home: Home, job: IndexJob, progress: Progress | None) -> IndexEntry:
     definition = {
         "table": str(table),
         "options": replace(job, index=stored).options,
-        "source": home.source.place if home.store else None,
+        "source": home.remote_source,
     }
     with _Upkeep.begin(home, name, job.resources, progress) as work:
         following = work.follow(selection, PATIENCE)
@@ -221,13 +221,11 @@ class _Upkeep:
         with self.home.source.open() as source:
             dialect = catalog.database.dialect if self.home.store else None
             extract.read(source, dialect, on_globe=bool(index.lon), strict=False)
-        with catalog.transaction(writes=False):
-            old = catalog.indexes.get(self.name) if is_new else self._entry()
-        extract.settle_widths(
-            [1] * len(extract.widths) if is_new or not old else old.state["widths"]
-        )
-        if index.lon and extract.widths != [1, 1]:
-            raise InputError("a longitude or a latitude must be one number, not an array")
+        old = None
+        if not is_new:
+            with catalog.transaction(writes=False):
+                old = self._entry()
+        extract.settle_widths(old.state["widths"] if old else [1] * len(extract.widths))
         digest = extract.digest() if following is None else None
         if verify and old and digest is not None and digest == old.state["source_digest"]:
             return old

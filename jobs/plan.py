@@ -35,7 +35,7 @@ class Plan:
             "algorithm": self.job.algorithm.name,
             "table": self.job.table,
             "options": self.job.options,
-            "source": home.source.place if home.store else None,
+            "source": home.remote_source,
             "overwrites_column": self.overwrites_column,
         }
 
@@ -143,9 +143,8 @@ def matching_index(catalog: Catalog, plan: Plan, home: Home) -> str | None:
     is_plain = not (data.where or data.weight or data.log or data.group_by or selection.kept)
     if data.index == "none" or not is_plain or data.scale != "none" or data.missing == "mean":
         return None
-    source = home.source.place if home.store else None
     wanted = [
-        source,
+        home.remote_source,
         str(selection.table.name),
         *map(list, map(exactly, (selection.key, selection.features))),
     ]

@@ -132,8 +132,6 @@ class _Run:
     def _space(self, extract: Extract, *, refit: bool) -> tuple[Space, bool]:
         """The space, and whether it was fitted to these rows."""
         plan, job, widths = self.plan, self.plan.job, extract.widths
-        if job.data.lon and widths != [1, 1]:
-            raise InputError("a longitude or a latitude must be one number, not an array")
         is_logged = np.repeat([column in plan.logged for column in plan.selection.features], widths)
         logged, grouped = tuple(np.flatnonzero(is_logged).tolist()), bool(plan.selection.groups)
         space = Space(sum(widths), job.algorithm.metric or "euclidean", logged, grouped)

@@ -61,7 +61,7 @@ class Extract:
         self._blocks: Spool[Block] = Spool(workspace)
         self._readers = [NumberReader(column.name) for column in selection.numeric]
         self._early_widths: list[tuple[int, list[int]]] = []  # (first block, widths) as they grow
-        self._count = 0
+        self._count, self._on_globe = 0, False
         self._last_key = -(2**63) - 1
         self._types: list[set[type]] = [set() for _ in self.columns]
 
@@ -75,6 +75,7 @@ class Extract:
 
     def read(self, source: Database, store: str | None, *, on_globe: bool, strict: bool) -> None:
         """Read the rows, in types of the store's dialect. `strict` refuses missing values."""
+        self._on_globe = on_globe
         self.columns = source.carried_as(self.selection.carried, store)
         for batch in source.read(self._workspace, self.selection, self.columns):
             self._check_keys(batch)
@@ -98,6 +99,8 @@ class Extract:
     def settle_widths(self, known: Sequence[int]) -> None:
         """Take `known` for the columns in which every value was missing."""
         self.widths = [own or other for own, other in zip(self.widths, known, strict=True)]
+        if self._on_globe and self.widths != [1, 1]:
+            raise InputError("a longitude or a latitude must be one number, not an array")
 
     def __iter__(self) -> Iterator[Block]:
         changes, widths = dict(self._early_widths), self.widths

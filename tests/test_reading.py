@@ -121,6 +121,14 @@ def test_an_array_whose_first_blocks_are_all_missing(db):
     )
 
 
+def test_a_longitude_cannot_be_an_array(db):
+    db.table("t", "id integer PRIMARY KEY, x text, y real", [(0, "[1,2]", 3)])
+    with pytest.raises(shoal.InputError, match="one number, not an array"):
+        db.cluster(lon="x", lat="y", eps="1m")
+    with pytest.raises(shoal.InputError, match="one number, not an array"):
+        shoal.connect(db.url).create_index("t", lon="x", lat="y")
+
+
 def test_hundreds_of_columns(db):
     X = oracle.clumps(np.random.default_rng(0), 120, 400)
     db.cluster(columns=db.points(X), eps=9, min_samples=3)

@@ -50,7 +50,8 @@ class Editor:
     def insert(self, block: Block, ids: Ints) -> None:
         index = self._index
         matrix, skipped = as_matrix(index.space, block, ids)
-        before = index.locator.exchange(np.unique(ids), np.full(len(np.unique(ids)), SKIPPED))
+        distinct = np.unique(ids)
+        before = index.locator.exchange(distinct, np.full(len(distinct), SKIPPED))
         if len(before) < len(ids) or (before != ABSENT).any():
             raise RepeatedKey
         index.state.skipped += len(skipped)
