@@ -190,7 +190,7 @@ class _Upkeep:
             following = self.follow(selection, 1)
         if following is not None and not is_damaged:
             with suppress(upkeep.NeedsRebuild, InputError):  # building gives the clearest error
-                return self._apply(selection)
+                return self._apply(entry.definition, selection)
         new = self.rebuild(
             entry.definition, selection, following, is_new=False, verify=not is_damaged
         )
@@ -257,10 +257,10 @@ class _Upkeep:
                 if not (catalog.entries() or catalog.indexes.all() or catalog.captures.all()):
                     catalog.uninstall()
 
-    def _apply(self, selection: Selection) -> str:
+    def _apply(self, definition: dict[str, Any], selection: Selection) -> str:
         catalog, captures = self.catalog, Captures(self.catalog)
         with catalog.transaction(writes=True, snapshot_of=selection.table.name):
-            entry = self._entry()
+            entry = self._entry(definition)
             state, count = State(**entry.state), unread(self.home, catalog, entry)
             if count == 0:
                 return "current"
