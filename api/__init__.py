@@ -7,35 +7,48 @@ from shoal.engine.errors import InputError, ShoalError
 
 if TYPE_CHECKING:
     from shoal.connection import Clustering, Connection, connect
-    from shoal.estimators import DBSCAN, GridClustering
+    from shoal.estimators import (
+        CLARANS,
+        DBSCAN,
+        ISODATA,
+        PAM,
+        Birch,
+        GaussianMixture,
+        GridClustering,
+        KMeans,
+        KModes,
+    )
     from shoal.indexes import Index
 
 __all__ = [
+    "CLARANS",
     "DBSCAN",
+    "ISODATA",
+    "PAM",
+    "Birch",
     "Clustering",
     "Connection",
+    "GaussianMixture",
     "GridClustering",
     "Index",
     "InputError",
+    "KMeans",
+    "KModes",
     "ShoalError",
     "connect",
 ]
 
 # NumPy, Numba and the database drivers load only when they are first needed.
 _HOMES = {
-    "DBSCAN": "estimators",
-    "GridClustering": "estimators",
     "Index": "indexes",
-    "Clustering": "connection",
-    "Connection": "connection",
-    "connect": "connection",
+    **dict.fromkeys(("Clustering", "Connection", "connect"), "connection"),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'shoal' has no attribute {name!r}")
-    return getattr(import_module(f"shoal.{_HOMES[name]}"), name)
+    return getattr(import_module(f"shoal.{_HOMES.get(name, 'estimators')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import click
 
 from shoal import cli_index, console, flags
-from shoal.engine.algorithms import ALGORITHMS, Algorithm
+from shoal.engine.algorithms import ALGORITHMS
+from shoal.engine.declaration import Algorithm
 from shoal.engine.errors import InputError, ShoalError
-from shoal.jobs.definition import Data, Resources
+from shoal.jobs.definition import Data, Resources, Target
 
 if TYPE_CHECKING:
     from shoal.connection import Clustering
@@ -70,7 +71,7 @@ for _algorithm in ALGORITHMS.values():
 @flags.database
 @flags.name
 @click.option("--full", is_flag=True, help="Cluster every row again, as every refresh does.")
-@click.option("--refit", is_flag=True, help="Fit means and scales again, instead of reusing them.")
+@click.option("--refit", is_flag=True, help="Fit scales, k and the model afresh.")
 @flags.declared(Resources)
 @flags.common
 def refresh(
@@ -81,6 +82,24 @@ def refresh(
         clustering = flags.connect(db, store, catalog_schema).clustering(name)
         clustering.refresh(progress=progress, **options)
     _report(clustering, as_json)
+
+
+@shoal.command()
+@flags.database
+@flags.name
+@click.argument("table")
+@flags.declared(Target, Resources)
+@click.option("--overwrite", is_flag=True, help="Replace a relation of yours.")
+@flags.common
+def predict(
+    db: str, name: str, table: str, store: str | None, catalog_schema: str | None, as_json: bool,
+    **options: Any,
+) -> None:  # fmt: skip
+    """Label the rows of a table by a clustering, and write the labels to another."""
+    with console.progress() as progress:
+        clustering = flags.connect(db, store, catalog_schema).clustering(name)
+        facts = clustering.predict(table, progress=progress, **options)
+    console.print_prediction(facts, as_json)
 
 
 @shoal.command("list")
@@ -104,10 +123,14 @@ def list_clusterings(as_json: bool, **where: Any) -> None:
 @click.option(
     "--limit", default=10, type=click.IntRange(0, 2**31), help="Clusters to list [default: 10]."
 )
+@click.option("--sql", is_flag=True, help="Print a SQL expression that gives a row's cluster.")
 @flags.common
-def show(name: str, limit: int, as_json: bool, **where: Any) -> None:
+def show(name: str, limit: int, sql: bool, as_json: bool, **where: Any) -> None:
     """Show a clustering's definition and its largest clusters."""
     clustering = flags.connect(**where).clustering(name)
+    if sql:
+        console.print_expression(clustering.name, clustering.expression(), as_json)
+        return
     largest = clustering.largest(limit)
     if as_json:
         console.print_json(clustering.facts() | {"largest": largest})
@@ -159,7 +182,7 @@ def demo(file: Path, as_json: bool) -> None:
 
 def main() -> NoReturn:
     """Exit with 0 when done, 2 when the request or the data is wrong, and 1 otherwise."""
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # no BLAS is used: spare its start-up
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # BLAS has little to do: spare its start-up
     gc.set_threshold(100_000)  # imports make many objects and no garbage
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     status = execute(sys.argv[1:])

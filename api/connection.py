@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
-from shoal.engine.algorithms import Algorithm
+from shoal.engine.declaration import Algorithm
 from shoal.engine.errors import InputError
 from shoal.engine.options import values_of
 from shoal.engine.progress import Progress
@@ -54,6 +54,8 @@ class Connection:
             parameters = values_of(algorithm)
             if (threads := parameters.pop("n_jobs", None)) not in (None, -1):
                 parameters["threads"] = threads
+            if (seed := parameters.pop("random_state", None)) is not None:
+                parameters["seed"] = seed
             algorithm, options = algorithm.name, parameters | options
         elif not isinstance(algorithm, str):
             raise InputError("the algorithm must be a name, or an estimator such as shoal.DBSCAN()")
@@ -124,6 +126,18 @@ class Clustering:
     _home: Home = field(repr=False, compare=False)
     _stored_name: str = field(repr=False)
     written: int | None = field(default=None, repr=False)  # rows that --write-column changed
+    k: int | None = field(default=None, repr=False)  # this and the rest: for methods with a k
+    scores: list[dict[str, Any]] | None = field(default=None, repr=False)  # of each k tried
+    cost: float | None = field(default=None, repr=False)
+    cost_kind: str | None = field(default=None, repr=False)
+    bic: float | None = field(default=None, repr=False)
+    silhouette: float | None = field(default=None, repr=False)
+    reading: str | None = field(default=None, repr=False)
+    sample_silhouette: float | None = field(default=None, repr=False)
+    iterations: int | None = field(default=None, repr=False)
+    converged: bool | None = field(default=None, repr=False)
+    tree: dict[str, Any] | None = field(default=None, repr=False)  # BIRCH's
+    categorical: list[str] | None = field(default=None, repr=False)
 
     @classmethod
     def of(cls, home: Home, entry: Entry) -> Self:
@@ -141,8 +155,8 @@ class Clustering:
     ) -> Self:  # fmt: skip
         """Run the stored definition again on the source as it is now. Clusters keep their ids.
 
-        Stored means and scales are used again unless `refit` is set. Every refresh clusters
-        every row, with or without `full`.
+        Stored means, scales and k are used again, and a model starts from the last one, unless
+        `refit` is set. Every refresh labels every row, with or without `full`.
         """
         from shoal.jobs.run import refresh
 
@@ -150,6 +164,30 @@ class Clustering:
         entry = refresh(self._home, self._stored_name, resources, progress, refit=refit)
         vars(self).update(vars(self.of(self._home, entry)))
         return self
+
+    def predict(
+        self, rows: Any, *, overwrite: bool = False, progress: Progress | None = None,
+        **options: Any,
+    ) -> Any:  # fmt: skip
+        """Label new rows, with the stored scaling.
+
+        Given a table's name and the options of `shoal predict`, it writes the table `into`, and
+        returns the facts of it. Given an array of features, it returns their clusters.
+        """
+        from shoal.jobs import predict
+
+        if isinstance(rows, str):
+            where = self._home, self._stored_name, rows
+            return predict.predict_table(*where, options, progress, overwrite=overwrite)
+        for name in options:
+            raise InputError(f"the option {name!r} goes with a table, not with an array")
+        return predict.predict_array(self._home, self._stored_name, rows)
+
+    def expression(self) -> str:
+        """SQL that gives the cluster of a row with the source's columns, inside the database."""
+        from shoal.jobs.scoring import expression
+
+        return expression(self._home, self._stored_name)
 
     def largest(self, limit: int | None = 10) -> list[dict[str, Any]]:
         """Rows of `<name>_clusters`, by falling size; all of them if `limit` is None."""

@@ -81,24 +81,74 @@ def print_summary(clustering: "Clustering") -> None:
     )
     if c.index is not None:
         say(f"Read from the index {c.index}.")
+    if c.tree is not None:
+        within = f" of threshold {c.tree['threshold']:.4g}" if "threshold" in c.tree else ""
+        say(f"Clustered the {c.tree['entries']:,} leaf entries of a CF-tree{within}.")
+    if c.options.get("variant") == "minibatch" and c.iterations:
+        say(f"Fitted the centres to {c.iterations:,} batches, and labelled every row by them.")
     if c.sample is not None:
         used = ", ".join(f"{name} {value}" for name, value in c.sample["parameters"].items())
         say(
             f"Clustered a sample of {count(c.sample['rows'], 'row')} ({used or 'defaults'}), "
             "and carried it to the rest."
         )
+    _print_scores(c)
     if c.written is not None:
         say(f"Changed {c.options['write_column']} in {count(c.written, 'row')} of {c.table}.")
     say(f"  SELECT * FROM {c.sql[1]} ORDER BY size DESC LIMIT 10;")
     say(f"  SELECT * FROM {c.sql[0]} LIMIT 10;")
 
 
+def _print_scores(c: "Clustering") -> None:
+    if c.scores:
+        rows = [
+            {"k": row["k"], str(c.cost_kind): row["cost"]}
+            | ({} if row["bic"] is None else {"BIC": row["bic"]})
+            | {"silhouette": "" if row["silhouette"] is None else f"{row['silhouette']:.3f}"}
+            | {"structure": row["reading"] or "", "": "chosen" * (row["k"] == c.k)}
+            for row in c.scores
+        ]
+        print_table(rows)
+    if c.cost is not None and c.clusters:
+        line = f"{c.cost_kind} {c.cost:,.7g}"
+        if c.silhouette is not None:
+            line += f"; silhouette {c.silhouette:.3f} ({c.reading})"
+        if c.sample_silhouette is not None:
+            line += f", classic on a sample {c.sample_silhouette:.3f}"
+        say(f"Cost: {line}.")
+
+
+def print_prediction(facts: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print_json(facts)
+        return
+    say(
+        f"{facts['into']}: {count(facts['rows'], 'row')} labelled by {facts['name']}; "
+        f"{facts['noise']:,} noise, {facts['skipped']:,} skipped; {facts['seconds']:.1f} s"
+    )
+    say(f"  SELECT * FROM {facts['into']} LIMIT 10;")
+
+
+def print_expression(name: str, expression: str, as_json: bool) -> None:
+    """A program gets it exactly, and a terminal gets nothing that could steer it."""
+    if as_json:
+        print_json({"name": name, "expression": expression})
+    elif sys.stdout.isatty():
+        for line in expression.split("\n"):
+            say(line)
+    else:
+        print(expression)
+
+
+def _as_flag(name: str, value: Any) -> str:
+    flag = f"--{name.replace('_', '-')}"
+    if isinstance(value, list | tuple):
+        value = ",".join(value) if isinstance(value[0], str) else json.dumps(value)
+    return flag if value is True else f"{flag} {shlex.quote(str(value))}"
+
+
 def print_details(clustering: "Clustering", largest: list[dict[str, Any]]) -> None:
-    flags = [
-        f"--{name.replace('_', '-')} "
-        + shlex.quote(",".join(value) if isinstance(value, list | tuple) else str(value))
-        for name, value in clustering.options.items()
-    ]
+    flags = [_as_flag(*option) for option in clustering.options.items()]
     print_summary(clustering)
     say(f"Published {clustering.published} by:")
     say(f"  shoal run {clustering.algorithm} DB {shlex.quote(clustering.table)} {' '.join(flags)}")

@@ -1,84 +1,23 @@
 """The algorithms on arrays, in scikit-learn's style. scikit-learn itself is not needed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from shoal.engine import algorithms
-from shoal.engine.arrays import Floats, Ints, as_floats
-from shoal.engine.blocks import Block, check
-from shoal.engine.errors import InputError, suggestion
-from shoal.engine.labels import NOISE, PART_STEP, SKIPPED, is_core
-from shoal.engine.options import option, parsed, values_of, whole
+from shoal.engine import algorithms, partitioners
+from shoal.engine.arrays import Floats, Ints
+from shoal.engine.blocks import Block
+from shoal.engine.errors import InputError
+from shoal.engine.labels import NOISE, Labels, is_core, part_of
+from shoal.engine.spill import Spool
 from shoal.engine.workspace import Workspace
+from shoal.fitting import Estimator, Run, jobs_option, seed_option
 
 if TYPE_CHECKING:
     from shoal.engine.features import Space
-
-
-class Estimator(algorithms.Algorithm):
-    """What scikit-learn expects of a clusterer, for a dataclass of options."""
-
-    labels_: Ints
-    n_jobs: int | None
-
-    def get_params(self, deep: bool = True) -> dict[str, Any]:
-        """The parameters, as they were given."""
-        return values_of(self)
-
-    def set_params(self, **params: Any) -> Self:
-        """Change parameters. They are checked when they are used."""
-        known = self.get_params()
-        for name, value in params.items():
-            if name not in known:
-                raise InputError(f"there is no parameter {name!r}{suggestion(name, known)}")
-            setattr(self, name, value)
-        return self
-
-    def fit(self, X: ArrayLike, y: None = None, sample_weight: ArrayLike | None = None) -> Self:
-        """Cluster the rows of `X`. Clusters are numbered by falling size, and noise is -1."""
-        from shoal.engine.features import Space
-
-        run, values = parsed(type(self), self.get_params()), _matrix(X)
-        if run.metric == algorithms.GREAT_CIRCLE and values.shape[1] != 2:
-            raise InputError(f"the {self.metric} metric needs 2 columns, not {values.shape[1]}")
-        if self.metric == "haversine":
-            values = np.degrees(values[:, ::-1], order="C")
-        run._suit_arrays(in_radians=self.metric == "haversine")
-        run.check()
-        space = Space(values.shape[1], run.metric or "euclidean")
-        with Workspace(threads=run.n_jobs) as workspace:
-            self.labels_, codes = _cluster(workspace, run, space, values, sample_weight)
-        self.n_features_in_ = space.features
-        self._keep(codes)
-        return self
-
-    def fit_predict(
-        self, X: ArrayLike, y: None = None, sample_weight: ArrayLike | None = None
-    ) -> Ints:
-        """Cluster the rows of `X`, and return their labels."""
-        return self.fit(X, y, sample_weight).labels_
-
-    def _suit_arrays(self, *, in_radians: bool) -> None:
-        """Fill in the defaults that only arrays have."""
-
-    def _keep(self, codes: Ints) -> None:
-        """Set the method's own fitted attributes."""
-
-    def __sklearn_tags__(self) -> Any:
-        from sklearn.utils import Tags, TargetTags  # only scikit-learn calls this
-
-        return Tags(estimator_type="clusterer", target_tags=TargetTags(required=False))
-
-
-def _job_count(value: Any) -> int | None:
-    return None if value == -1 else whole(1, 1024)(value)
-
-
-def _jobs_option() -> Any:
-    return option(None, _job_count, "N", "Threads; all usable cores by default.")
+    from shoal.engine.models import Fitted, Model
 
 
 @dataclass(kw_only=True, eq=False)
@@ -90,7 +29,23 @@ class DBSCAN(algorithms.DBSCAN, Estimator):
     longitude) in radians. Fitting sets `labels_` and `core_sample_indices_`.
     """
 
-    n_jobs: int | None = _jobs_option()
+    n_jobs: int | None = jobs_option()
+
+    def predict(self, X: ArrayLike) -> Ints:
+        """The cluster of each row's nearest core row within `eps`, or -1."""
+        from shoal.engine.predicting import by_anchors
+        from shoal.engine.task import Task
+        from shoal.storage.sources import LooseRows
+
+        block, space = self._new(X), self._space
+        anchors = Block(self._core_values, self.labels_[self.core_sample_indices_].astype(float))
+        with Workspace(threads=self._threads) as workspace:
+            source = LooseRows.of_blocks(workspace, space, [block], len(block))
+            both = source.with_anchors([block], Spool.of(workspace, [anchors]))
+            codes = by_anchors(
+                Task(workspace, space, both), space.ball(*self._reach), len(block)
+            ).codes
+        return np.maximum(part_of(codes.read(0, len(block))), NOISE)
 
     def _suit_arrays(self, *, in_radians: bool) -> None:
         from shoal.engine.features import EARTH_RADIUS
@@ -99,48 +54,188 @@ class DBSCAN(algorithms.DBSCAN, Estimator):
         if in_radians and not isinstance(self.eps, str):
             self.eps = f"{self.eps * EARTH_RADIUS!r}m"
 
-    def _keep(self, codes: Ints) -> None:
-        self.core_sample_indices_ = np.flatnonzero(is_core(codes))
+    def _keep(self, run: Run) -> None:
+        self.core_sample_indices_ = np.flatnonzero(is_core(run.codes))
+        self._core_values = run.block.values.take(self.core_sample_indices_, axis=0)
+        self._reach, self._threads = (run.asked.eps, run.asked.p), run.asked.n_jobs
 
 
 @dataclass(kw_only=True, eq=False)
 class GridClustering(algorithms.GridClustering, Estimator):
     """GRID clustering, for `Connection.cluster` or for an array. Fitting sets `labels_`."""
 
-    n_jobs: int | None = _jobs_option()
+    n_jobs: int | None = jobs_option()
 
 
-def _cluster(
-    workspace: Workspace,
-    algorithm: algorithms.Algorithm,
-    space: "Space",
-    values: Floats,
-    sample_weight: ArrayLike | None,
-) -> tuple[Ints, Ints]:
-    """Each row's id and its code. An array is a source whose only page is resident."""
-    from shoal.engine.ids import Numbering
-    from shoal.engine.summary import summarise
-    from shoal.storage.sources import LooseRows
+@dataclass(kw_only=True, eq=False)
+class _Modelled(Estimator):
+    """Fitting sets `labels_`, `cluster_centers_`, `inertia_`, `n_clusters_`, `n_iter_`,
+    `silhouette_`, `sample_silhouette_`, and `scores_` for each k that was tried."""
 
-    weights = None if sample_weight is None else as_floats(sample_weight, "sample_weight")
-    if weights is not None and weights.shape != (len(values),):
-        raise InputError(f"sample_weight has shape {weights.shape} but X has {len(values)} rows")
-    block = Block(values, weights)
-    names = [f"X[:, {column}]" for column in range(space.features)]
-    check(block, names, "sample_weight", on_globe=space.on_globe, allow_missing=False)
-    source = LooseRows(workspace, space, len(values), lambda: [space.prepare(block, 0)])
-    labels = algorithm.label(workspace, space, source, locations=False)
-    records = summarise(workspace, space, [block], labels, shapes=False).records
-    ids = Numbering(workspace, records, labels.parts, 0).finish().read(0, labels.parts)
-    codes = labels.codes.read(0, len(values))
-    return np.append([NOISE] * -SKIPPED, ids).repeat(PART_STEP).take(codes), codes
+    random_state: int | None = seed_option()
+    n_jobs: int | None = jobs_option()
 
+    def predict(self, X: ArrayLike) -> Ints:
+        """Each row's cluster."""
+        return np.maximum(part_of(self._labelled(X).codes.read(0, 2**62)), NOISE)
 
-def _matrix(X: ArrayLike) -> Floats:
-    values = as_floats(X, "X")
-    if values.ndim != 2 or not values.shape[1]:
-        raise InputError(
-            f"X must have a row per sample and a column per feature, not shape {values.shape}; "
-            "use X.reshape(-1, 1) for one feature"
+    def score(self, X: ArrayLike, y: None = None) -> float:
+        """The opposite of the rows' cost."""
+        return -float(self._costs(X).sum())
+
+    def _labelled(self, X: ArrayLike, measures: tuple[str, ...] = ()) -> Labels:
+        from shoal.engine.models import Models
+        from shoal.engine.predicting import by_models
+        from shoal.engine.task import Task
+        from shoal.storage.sources import LooseRows
+
+        block, space = self._new(X), self._space
+        with Workspace(threads=self._threads) as workspace:
+            models, source = (
+                Models.empty(workspace),
+                LooseRows.of_blocks(workspace, space, [block], len(block)),
+            )
+            models.fitted.append(self._fitted)
+            return by_models(Task(workspace, space, source), models, measures)
+
+    def _costs(self, X: ArrayLike) -> Floats:
+        rows = self._new(X)
+        return self._model.assign(self._space, self._space.prepare(rows, 0).points).costs
+
+    def _keep(self, run: Run) -> None:
+        from shoal.engine.features import degrees_of
+
+        assert run.labels.models is not None
+        facts, self._threads = run.labels.facts, run.asked.n_jobs
+        if (fitted := next(iter(run.labels.models.fitted), None)) is None:
+            raise InputError("X has no rows to fit")
+        is_empty, ids = fitted.parts < 0, run.ids.copy()
+        ids[is_empty] = np.arange(len(ids) - is_empty.sum(), len(ids))
+        self._fitted: Fitted = replace(fitted, parts=ids)
+        self._model: Model = fitted.model
+        self._order = ids.argsort()
+        centres = self._model.centres[self._order]
+        centres = degrees_of(centres) if self._space.on_globe else centres
+        self.cluster_centers_ = (
+            np.radians(centres[:, ::-1]) if self.metric == "haversine" else centres
         )
-    return values
+        self.n_clusters_, self.inertia_, self.n_iter_ = len(ids), facts["cost"], facts["iterations"]
+        self.silhouette_, self.sample_silhouette_ = facts["silhouette"], facts["sample_silhouette"]
+        self.scores_, self.exact_ = facts["scores"], facts["exact"]
+
+
+@dataclass(kw_only=True, eq=False)
+class KMeans(partitioners.KMeans, _Modelled):
+    """k-means, for `Connection.cluster` or for an array."""
+
+
+@dataclass(kw_only=True, eq=False)
+class ISODATA(partitioners.ISODATA, _Modelled):
+    """ISODATA, for `Connection.cluster` or for an array."""
+
+
+class _WithMedoids(_Modelled):
+    def _keep(self, run: Run) -> None:
+        super()._keep(run)
+        rows = np.flatnonzero(is_core(run.codes))
+        self.medoid_indices_ = rows[self.labels_[rows].argsort()]
+
+
+@dataclass(kw_only=True, eq=False)
+class PAM(partitioners.PAM, _WithMedoids):
+    """PAM, for `Connection.cluster` or for an array. Fitting also sets `medoid_indices_`."""
+
+
+@dataclass(kw_only=True, eq=False)
+class CLARANS(partitioners.CLARANS, _WithMedoids):
+    """CLARANS, for `Connection.cluster` or for an array. Fitting also sets `medoid_indices_`."""
+
+
+@dataclass(kw_only=True, eq=False)
+class GaussianMixture(partitioners.GaussianMixture, _Modelled):
+    """EM, for `Connection.cluster` or for an array.
+
+    Fitting also sets `weights_`, `means_`, `covariances_` and `converged_`.
+    """
+
+    def predict_proba(self, X: ArrayLike) -> Floats:
+        """[row, cluster]"""
+        measures = self._labelled(X, ("probability", "probabilities")).measures
+        assert measures is not None
+        return np.asarray(measures.values.read(0, 2**62)[:, 1 + self._order])
+
+    def score_samples(self, X: ArrayLike) -> Floats:
+        """Each row's log-likelihood."""
+        return self._costs(X)
+
+    def score(self, X: ArrayLike, y: None = None) -> float:
+        """The mean log-likelihood."""
+        return float(self._costs(X).mean())
+
+    def bic(self, X: ArrayLike) -> float:
+        """The Bayesian information criterion. Lower is better."""
+        likelihoods = self._costs(X)
+        return float(self._parameters * np.log(len(likelihoods)) - 2 * likelihoods.sum())
+
+    def _keep(self, run: Run) -> None:
+        super()._keep(run)
+        model: Any = self._model
+        self.weights_, self.means_ = model.weights[self._order], self.cluster_centers_
+        self.converged_, self._parameters = run.labels.facts["converged"], model.parameters
+        factors = model.factors[self._order]
+        if run.asked.covariance_type == "full":
+            roots = np.linalg.inv(factors)
+            self.covariances_ = roots @ roots.transpose(0, 2, 1)
+        else:
+            axes = slice(None) if run.asked.covariance_type == "diag" else 0
+            self.covariances_ = factors[:, axes, 0] ** -2
+
+
+@dataclass(kw_only=True, eq=False)
+class KModes(partitioners.KModes, _Modelled):
+    """k-modes and k-prototypes, for `Connection.cluster`, an array of any type, or a data frame.
+
+    `cluster_centers_` has the original values, and `categorical_` the positions of the categories.
+    """
+
+    def _read(self, asked: Any, X: ArrayLike) -> tuple[Block, "Space"]:
+        from shoal.engine.features import Fit, Space
+        from shoal.storage.arrays import read_mixed
+
+        block, self._readers = read_mixed(X, asked.categorical, asked.numeric)
+        kinds = [place in self._readers for place in range(block.values.shape[1])]
+        return block, Space(len(kinds), fit=Fit(is_category=kinds))
+
+    def _keep(self, run: Run) -> None:
+        super()._keep(run)
+        codes, self.cluster_centers_ = self.cluster_centers_, self.cluster_centers_.astype(object)
+        for place, reader in self._readers.items():
+            for cluster, code in enumerate(codes[:, place].tolist()):
+                self.cluster_centers_[cluster, place] = reader.original(code)
+        self.categorical_, self.gamma_ = list(self._readers), self._model.gamma
+        del self._readers
+
+
+@dataclass(kw_only=True, eq=False)
+class Birch(partitioners.Birch, _Modelled):
+    """BIRCH, for `Connection.cluster` or for an array.
+
+    Fitting also sets `threshold_`, and the leaf entries' `subcluster_centers_`.
+    """
+
+    def partial_fit(
+        self, X: ArrayLike, y: None = None, sample_weight: ArrayLike | None = None
+    ) -> Self:
+        """Add rows to the tree, and cluster its entries again. `labels_` are these rows'."""
+        if not hasattr(self, "_fitted"):
+            return self.fit(X, y, sample_weight)
+        return self._fit(X, sample_weight, (self._fitted, self._nodes))
+
+    def _keep(self, run: Run) -> None:
+        from shoal.engine.cf_nodes import leaf_means
+
+        super()._keep(run)
+        assert run.labels.models is not None
+        self._nodes: list[Floats] = list(run.labels.models.nodes)
+        self.threshold_ = run.labels.facts["tree"]["threshold"]
+        self.subcluster_centers_ = leaf_means(np.concatenate(self._nodes), self._space.axes)

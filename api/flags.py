@@ -29,13 +29,19 @@ def common(command: Any) -> Any:
 
 
 def declared(*declarations: type) -> Callable[[Any], Any]:
-    """Flags for declared options. Their values stay text; the declaration parses them."""
+    """Flags for declared options. Their values stay text; the declaration parses them.
+
+    An option with no metavar is a switch.
+    """
 
     def decorate(command: Any) -> Any:
         for each in reversed([each for part in declarations for each in options_of(part)]):
-            shown = each.default not in (None, ()) and "default" not in each.help
+            shown = each.default not in (None, ()) and each.metavar and "default" not in each.help
             text = each.help + (f" [default: {each.default}]" if shown else "")
-            command = click.option(each.flag, metavar=each.metavar, help=text)(command)
+            command = click.option(
+                *each.flags, each.name, metavar=each.metavar or None, is_flag=not each.metavar,
+                help=text,
+            )(command)  # fmt: skip
         return command
 
     return decorate

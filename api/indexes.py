@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from shoal.engine.access import Rows, joined
-from shoal.engine.algorithms import check_unit
 from shoal.engine.arrays import Array, Floats, Ints, as_floats
 from shoal.engine.blocks import Block, check
+from shoal.engine.declaration import check_unit
 from shoal.engine.errors import InputError
 from shoal.engine.options import checked, distance, whole
 from shoal.engine.progress import Progress

@@ -2,7 +2,7 @@
 
 import sys
 
-from benchmarks import dbscan_runs, index_runs
+from benchmarks import dbscan_runs, index_runs, partition_runs
 from benchmarks.bench import Bench, print_header
 
 SECTIONS = {
@@ -15,6 +15,12 @@ SECTIONS = {
         dbscan_runs.start,
         index_runs.indexes,
         index_runs.capture,
+        partition_runs.kmeans,
+        partition_runs.models,
+        partition_runs.birch,
+        partition_runs.clarans,
+        partition_runs.model_commands,
+        partition_runs.model_budget,
     )
 }
 

@@ -2,18 +2,19 @@
 
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import shoal
+from benchmarks.contestants import adbc
 from benchmarks.workloads import towns
-from tests.databases import SHOAL, Db
+from tests.databases import SHOAL, Db, feature_names
 from tests.measure import Measured, run_measured
 from tests.server import running_server
 
-CONTESTANTS = [sys.executable, Path(__file__).with_name("contestants.py")]
+CONTESTANTS = [sys.executable, "-m", "benchmarks.contestants"]
 KINDS = ("PostgreSQL", "SQLite")
 
 
@@ -46,12 +47,24 @@ class Bench(ExitStack):
         return db, name
 
     def load(self, db, name, points):
-        key = "bigint" if db.is_postgres else "integer"
-        db.table(name, f"id {key} PRIMARY KEY, x double precision, y double precision")
-        for start in range(0, len(points), 500_000):
-            block = points[start : start + 500_000]
-            db.insert(name, zip(range(start, len(points)), *block.T.tolist(), strict=False))
+        """A table of id, x, y and so on. Returns the features as --columns takes them."""
+        import pyarrow as pa
+
+        names, key = feature_names(points.shape[1]), "bigint" if db.is_postgres else "integer"
+        kind = "bigint" if points.dtype.kind == "i" else "double precision"
+        db.table(name, ", ".join([f"id {key} PRIMARY KEY", *(f"{n} {kind}" for n in names)]))
+        with adbc(db.url) if db.is_postgres else nullcontext() as connection:
+            for start in range(0, len(points), 500_000):
+                block = points[start : start + 500_000]
+                ids = range(start, start + len(block))
+                if connection is None:  # ADBC has its own SQLite, which would break this one's locks
+                    db.insert(name, zip(ids, *block.T.tolist(), strict=True))
+                    continue
+                with connection.cursor() as cursor:
+                    cursor.adbc_ingest(name, pa.table([ids, *block.T], ["id", *names]), "append")
+                connection.commit()
         db.sql(f"VACUUM (FREEZE, ANALYZE) {name}" if db.is_postgres else "ANALYZE")
+        return ",".join(names)
 
     def has_postgis(self):
         db = self.database("PostgreSQL")
@@ -76,8 +89,12 @@ class Bench(ExitStack):
 
     def first_run(self, db, table, options, times=3, command="run dbscan"):
         """The whole command, in a database where Shoal is not installed yet."""
-        words = [*SHOAL, *command.split(), db.url, table, "--name", "r", *options.split()]
+        words = [*SHOAL, *command.split(), db.url, table, "--name", "r", *_words(options)]
         return self.best(db, lambda: run_measured(words), shoal.connect(db.url).uninstall, times)
+
+
+def _words(options):
+    return options.split() if isinstance(options, str) else options
 
 
 def timed(action):

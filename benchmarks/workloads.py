@@ -38,3 +38,19 @@ def real_points():
         with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8") as file:
             rows = [[row[column] for column in columns] for row in csv.DictReader(file)]
         yield name.split("_")[0], np.array([row for row in rows if all(row)], float), eps
+
+
+def blobs(rows, dimensions, clusters, seed=0):
+    """Equally sized, overlapping Gaussian clusters."""
+    rng = np.random.default_rng(seed)
+    centres = rng.uniform(-10, 10, (clusters, dimensions))
+    return centres[rng.integers(clusters, size=rows)] + 3 * rng.standard_normal((rows, dimensions))
+
+
+def categories(rows, columns=12, clusters=10, seed=0):
+    """Codes 0 to 7 around random modes, with 30% of the cells redrawn."""
+    rng = np.random.default_rng(seed)
+    codes = rng.integers(8, size=(clusters, columns))[rng.integers(clusters, size=rows)]
+    redrawn = rng.random(codes.shape) < 0.3
+    codes[redrawn] = rng.integers(8, size=redrawn.sum())
+    return codes

@@ -1,8 +1,8 @@
 """How algorithms reach rows. Storage implements these protocols."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -10,6 +10,10 @@ from shoal.engine.arrays import Floats, Ints, Mask
 from shoal.engine.jit import kernel
 from shoal.engine.metrics import Ball
 from shoal.engine.spill import Vector
+
+if TYPE_CHECKING:
+    from shoal.engine.features import Space
+    from shoal.engine.grouping import Keyed
 
 
 class Rows(NamedTuple):
@@ -126,8 +130,11 @@ class Source(Protocol):
     def touching(self, lows: Floats, highs: Floats) -> Iterator[Ints]:
         """Blocks of the (box, box) pairs that meet. Each has all those of the next boxes."""
 
-    def like(self, rows: Rows) -> "Source":
-        """A source of other rows in the same space."""
+    def keyed(self) -> Iterator["Keyed"]:
+        """A scan that gives keys too, and groups by their digests instead of on an axis."""
+
+    def like(self, space: "Space", rows: int, blocks: Callable[[], Iterable[Rows]]) -> "Source":
+        """A source of other rows."""
 
 
 class Neighbours(Protocol):

@@ -1,82 +1,26 @@
-"""One declaration per algorithm. This module stays light, because `shoal --help` imports it."""
+"""The declarations of the density-based methods, and the list of all the algorithms."""
 
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Self
 
+from shoal.engine import partitioners
+from shoal.engine.declaration import (
+    Algorithm,
+    check_p,
+    check_unit,
+    flat_metric_option,
+    metric_option,
+    p_option,
+)
 from shoal.engine.errors import InputError, suggestion
-from shoal.engine.options import at_least, choice, distance, exponent, metres, option, whole
+from shoal.engine.options import at_least, distance, metres, option, whole
 
 if TYPE_CHECKING:
-    from shoal.engine.access import Source
     from shoal.engine.features import Space
     from shoal.engine.labels import Labels
     from shoal.engine.metrics import Ball
-    from shoal.engine.workspace import Workspace
-
-GREAT_CIRCLE = "great-circle"
-_METRICS = ("euclidean", "manhattan", "chebyshev", "minkowski", "cosine", GREAT_CIRCLE)
-_ALIASES = {
-    "l2": "euclidean",
-    "l1": "manhattan",
-    "cityblock": "manhattan",
-    "haversine": GREAT_CIRCLE,
-}
-
-
-def metric_option() -> Any:
-    return option(
-        None, choice(*_METRICS, **_ALIASES), "NAME",
-        "euclidean (the default), manhattan, chebyshev, minkowski or cosine; "
-        "great-circle goes with --lon and --lat.",
-    )  # fmt: skip
-
-
-def p_option() -> Any:
-    return option(None, exponent, "P", "The order of minkowski; 2 if not given.")
-
-
-def check_p(metric: str | None, p: float | str | None) -> None:
-    if p is not None and metric != "minkowski":
-        raise InputError("p goes with the minkowski metric only")
-
-
-def check_unit(name: str, length: float | str, metric: str | None) -> None:
-    """A distance has a unit exactly when it is on the globe."""
-    if isinstance(length, str) and metric != GREAT_CIRCLE:
-        raise InputError(
-            f"{name} {length} has a unit, which needs a longitude and a latitude; "
-            "for other columns give a plain number, in their own units"
-        )
-    if not isinstance(length, str) and metric == GREAT_CIRCLE:
-        raise InputError(f"on the globe {name} needs a unit, such as {length:g}m or {length:g}km")
-
-
-class Algorithm:
-    """What a declaration provides, besides its options."""
-
-    name: ClassVar[str]
-    has_tree: ClassVar[bool] = False
-    for_more: ClassVar[str]  # what to try when everything is noise
-    for_several: ClassVar[str]  # and when everything is one cluster
-    metric: str | None
-
-    def check(self) -> None:
-        """Refuse parameters that do not go together."""
-
-    def label(
-        self, workspace: "Workspace", space: "Space", source: "Source", *, locations: bool
-    ) -> "Labels":
-        """Label a source's rows. `locations` asks for distinct ones to be marked too."""
-        raise NotImplementedError
-
-    def on_sample(self, space: "Space", rows: float, weight: float) -> tuple[Self, "Ball | None"]:
-        """For a sample whose rows each stand for so many rows, of so much weight in all.
-
-        Gives the parameters to use, and how far a row may be from a sampled core row to join it.
-        With no ball, every row follows the nearest sampled row.
-        """
-        return self, None
+    from shoal.engine.task import Task
 
 
 @dataclass(kw_only=True, eq=False)
@@ -98,21 +42,24 @@ class DBSCAN(Algorithm):
     metric: str | None = metric_option()
     p: float | str | None = p_option()
 
+    @property
+    def adds(self) -> tuple[str, ...]:
+        return ("core",)
+
     def check(self) -> None:
         if self.eps is None:
             raise InputError("dbscan needs eps: the distance within which rows are neighbours")
         check_p(self.metric, self.p)
         check_unit("eps", self.eps, self.metric)
 
-    def label(
-        self, workspace: "Workspace", space: "Space", source: "Source", *, locations: bool
-    ) -> "Labels":
+    def label(self, task: "Task") -> "Labels":
         from shoal.engine.dbscan import Dbscan, bytes_per_row
 
         assert self.eps is not None
+        space, source = task.space, task.source
         pages, ball = source.pages(bytes_per_row(space.axes)), space.ball(self.eps, self.p)
-        run = Dbscan(workspace, pages, ball, self.min_samples, space.grouped, locations)
-        return run.labels(source.rows)
+        run = Dbscan(task.workspace, pages, ball, self.min_samples, space.grouped, task.in_full)
+        return run.labels(source.rows)._replace(reach=(self.eps, self.p))
 
     def on_sample(self, space: "Space", rows: float, weight: float) -> tuple[Self, "Ball | None"]:
         """Widens the ball until, at the least density that is core, it holds a few sampled rows."""
@@ -134,7 +81,7 @@ class GridClustering(Algorithm):
     """Clusters are the peaks of density among the buckets of a grid file."""
 
     name = "grid"
-    has_tree = True
+    predicts = False
     for_more = "a smaller --min-cluster-size"
     for_several = "a smaller --bucket-size or --contrast"
 
@@ -155,20 +102,20 @@ class GridClustering(Algorithm):
         "N",
         "Smaller clusters are noise; by default, twice the bucket size.",
     )
-    metric: str | None = option(
-        None, choice("euclidean", "cosine", GREAT_CIRCLE, haversine=GREAT_CIRCLE), "NAME",
-        "euclidean (the default), or cosine to cluster directions.",
-    )  # fmt: skip
+    metric: str | None = flat_metric_option()
 
-    def label(
-        self, workspace: "Workspace", space: "Space", source: "Source", *, locations: bool
-    ) -> "Labels":
+    @property
+    def has_tree(self) -> bool:
+        return True
+
+    def label(self, task: "Task") -> "Labels":
         from shoal.engine.grid import grid_clusters
 
-        return grid_clusters(workspace, space, source, self)
+        return grid_clusters(task.workspace, task.space, task.source, self)
 
 
-ALGORITHMS: dict[str, type[Algorithm]] = {each.name: each for each in (DBSCAN, GridClustering)}
+_DECLARED: list[type[Algorithm]] = [DBSCAN, GridClustering, *partitioners.DECLARED]
+ALGORITHMS = {each.name: each for each in _DECLARED}
 
 
 def algorithm_named(name: str) -> type[Algorithm]:

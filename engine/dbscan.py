@@ -141,7 +141,7 @@ class Dbscan:
         if halo:
             unsure = index.select((lack > 0) & halo.edge(rows.points)[index.order])
             still = lack[unsure.order]
-            for chunk in halo.chunks(_chunk_size(rows)) if len(still) else ():
+            for chunk in halo.chunks(chunk_size(rows)) if len(still) else ():
                 other = index.alike(chunk.rows.points)
                 unsure.count(other, self._weights(chunk.rows, other), still)
                 if still.max() <= 0:
@@ -167,9 +167,9 @@ class Dbscan:
         points = rows.points[edge]
         index = self._index(rows, points)
         seam = _Seam(index, points, own[edge], rows.points, anchors.read(start, size)[edge])
-        chunk_size = _chunk_size(rows)
+        size_of_chunks = chunk_size(rows)
         del rows, index
-        for chunk in halo.chunks(chunk_size, codes):
+        for chunk in halo.chunks(size_of_chunks, codes):
             seam.attach(chunk)
             if chunk.earlier:  # each seam is linked once, from its later side
                 pairs.append(seam.link(chunk))
@@ -213,8 +213,27 @@ class Dbscan:
         return np.ceil(capped * self._unit_weight).astype(np.int64)
 
 
-def _chunk_size(rows: Rows) -> int:
+def chunk_size(rows: Rows) -> int:
     return max(len(rows.points) // 2, _LEAST_CHUNK)
+
+
+class Attachments:
+    """For each sorted row of an index: the nearest core point so far, and its part, or NOISE."""
+
+    def __init__(self, index: Neighbours, anchors: Floats, parts: Ints) -> None:
+        self._index, self._anchors, self.parts = index, anchors, parts
+
+    def offer(self, points: Floats, parts: Ints) -> None:
+        """Move rows to a nearer one of these core points. Their present ones compete again."""
+        if len(points) and len(self.parts):
+            attached = self.parts > NOISE
+            points = np.concatenate([points, self._anchors[attached]])
+            parts = np.concatenate([parts, self.parts[attached]])
+            rivals = self._index.alike(points)
+            nearest = self._index.nearest(rivals)
+            found = nearest >= 0
+            winners = rivals.order[nearest[found]]
+            self._anchors[found], self.parts[found] = points[winners], parts[winners]
 
 
 class _Seam:
@@ -225,25 +244,14 @@ class _Seam:
     ) -> None:
         self.codes, self._points = codes, points
         sorted_core: Mask = is_core(codes)[index.order]
-        self._core, self._rest = index.select(sorted_core), index.select(~sorted_core)
+        self._core, rest = index.select(sorted_core), index.select(~sorted_core)
         self._core_parts = part_of(codes[index.order[self._core.order]])
-        self._rest_rows = index.order[self._rest.order]
-        self._anchors = tile[anchors[self._rest_rows]]  # the nearest core point so far, if any
+        self._rest_rows = rows = index.order[rest.order]
+        self._rest = Attachments(rest, tile[anchors[rows]], part_of(codes[rows]))
 
     def attach(self, chunk: Chunk) -> None:
-        """Move rows to a nearer core row of the chunk. Their present ones compete again."""
-        points, parts = _core_rows(chunk)
-        if len(points) and len(self._rest_rows):
-            codes = self.codes[self._rest_rows]
-            attached = part_of(codes) > NOISE
-            points = np.concatenate([points, self._anchors[attached]])
-            parts = np.concatenate([parts, part_of(codes[attached])])
-            rivals = self._rest.alike(points)
-            nearest = self._rest.nearest(rivals)
-            found = nearest >= 0
-            winners = rivals.order[nearest[found]]
-            self._anchors[found] = points[winners]
-            self.codes[self._rest_rows[found]] = with_parts(codes[found], parts[winners])
+        self._rest.offer(*_core_rows(chunk))
+        self.codes[self._rest_rows] = with_parts(self.codes[self._rest_rows], self._rest.parts)
 
     def link(self, chunk: Chunk) -> Ints:
         """Pairs of parts that are one cluster."""

@@ -7,15 +7,16 @@ longitude and latitude, and for cosine), and put the group on an axis of its own
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 
 from shoal.engine import statistics
 from shoal.engine.access import Rows
-from shoal.engine.algorithms import GREAT_CIRCLE
 from shoal.engine.arrays import Floats, Ints, Mask
 from shoal.engine.blocks import Block
+from shoal.engine.declaration import GREAT_CIRCLE
 from shoal.engine.errors import InputError
 from shoal.engine.jit import kernel
 from shoal.engine.metrics import GROUP_GAP, Ball, ball
@@ -34,6 +35,7 @@ class Fit:
     fill: list[float | None] | None = None
     shift: list[float] | None = None
     scale: list[float] | None = None
+    is_category: list[bool] | None = None
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,11 @@ class Space:
         return self.on_globe or self.metric == "cosine"
 
     @property
+    def is_squared(self) -> bool:
+        """Whether distances go as the squares of the lengths between points."""
+        return self.metric == "cosine" or len(self.categories) > 0
+
+    @property
     def dimensions(self) -> int:
         """Of the surface that the points lie on."""
         return max(1, self.features - (self.metric == "cosine"))
@@ -63,6 +70,15 @@ class Space:
     @property
     def axes(self) -> int:
         return self.features + self.on_globe + self.grouped
+
+    @cached_property
+    def categories(self) -> Ints:
+        """The axes whose values are codes, which are only ever equal or not."""
+        return np.flatnonzero(self.fit.is_category or [])
+
+    def order(self, p: float | str | None) -> float:
+        """Of the Minkowski distance between points."""
+        return _ORDERS.get(self.metric) or float(p or 2)
 
     def ball(self, eps: float | str, p: float | str | None = None) -> Ball:
         """The points within `eps`.
@@ -76,7 +92,7 @@ class Space:
         if self.metric == "cosine":
             chord = math.sqrt(2 * min(eps, 2)) * (1 + self.features * _ULP)
             return ball(2, chord + 4 * _ULP)
-        return ball(_ORDERS.get(self.metric) or float(p or 2), eps)
+        return ball(self.order(p), eps)
 
     def distances(self, lengths: Floats) -> Floats:
         """Lengths between points in the metric's own terms: metres, on the globe."""
@@ -84,12 +100,14 @@ class Space:
             return np.asarray(2 * EARTH_RADIUS * np.arcsin(np.minimum(lengths / 2, 1)))
         return lengths * lengths / 2 if self.metric == "cosine" else lengths
 
-    def fitted(self, blocks: Iterable[Block], scale: str, missing: str) -> Self:
+    def fitted(self, blocks: Iterable[Block], scale: str, missing: str | None) -> Self:
         """This space with means and scales from `blocks`, which is scanned several times."""
         space = self
         if missing == "mean" and any(blocks):
             means = statistics.mean(lambda: (block.values for block in blocks))
-            space = replace(self, fit=Fit([None if np.isnan(m) else m for m in means.tolist()]))
+            means[self.categories] = np.nan
+            fill = [None if np.isnan(m) else m for m in means.tolist()]
+            space = replace(self, fit=replace(self.fit, fill=fill))
 
         def scan() -> Iterator[Floats]:
             for block in blocks:
@@ -108,7 +126,8 @@ class Space:
             lower, shift, upper = statistics.quantiles(scan, [0.25, 0.5, 0.75])
             spread = upper - lower
         spread[spread == 0] = 1
-        return replace(space, fit=Fit(space.fit.fill, shift.tolist(), spread.tolist()))
+        shift[self.categories], spread[self.categories] = 0, 1
+        return replace(space, fit=replace(space.fit, shift=shift.tolist(), scale=spread.tolist()))
 
     def filled(self, values: Floats) -> Floats:
         """Values in their own units, with any stored means in the gaps."""

@@ -24,6 +24,7 @@ from shoal.engine.errors import InputError
 from shoal.engine.features import Space
 from shoal.engine.jit import inline, kernel
 from shoal.engine.labels import NOISE, SKIPPED, TREE_NODE, Labels, code_of
+from shoal.engine.spill import Spool
 from shoal.engine.statistics import extent
 from shoal.engine.workspace import Workspace
 
@@ -91,7 +92,7 @@ def grid_clusters(
         buckets.pages.write(start, codes[pages])
     spacings = np.exp(-densities / space.dimensions)
     tree = _tree(peaks, flood.merges[:count], spacings, weights, parts)
-    return Labels(buckets.pages, len(boxes), tree=tree)
+    return Labels(buckets.pages, len(boxes), tree=Spool.of(workspace, [tree]))
 
 
 def _default_size(space: Space, source: Source) -> int:

@@ -6,29 +6,51 @@ A *part* is a cluster under a provisional number. Parts need not be consecutive,
 may vary with the budget; `ids` turns them into the ids that users see. Code 0 is a skipped row.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from shoal.engine.arrays import Array, Ints, Mask
-from shoal.engine.spill import Vector
+from shoal.engine.arrays import Array, Floats, Ints, Mask
+from shoal.engine.spill import Spool, Vector
+
+if TYPE_CHECKING:
+    from shoal.engine.models import Models
 
 SKIPPED = -2
 NOISE = -1
 
 CORE = 1
 NEW_LOCATION = 2  # set on exactly one of the rows that share a point
+ANCHOR = CORE | NEW_LOCATION
 PART_STEP = 4
 
 TREE_NODE = np.dtype([("parent", "i8"), ("height", "f8"), ("size", "f8"), ("part", "i8")])
 """A root's parent is -1. `part` is the one part that all the node's rows are in, or SKIPPED."""
 
 
+class Extras(NamedTuple):
+    """Named columns of floats, side by side in a vector's elements."""
+
+    places: dict[str, int | slice]  # a slice is an array
+    values: Vector
+
+    def split(self, matrix: Floats) -> dict[str, Floats]:
+        return {name: matrix[:, place] for name, place in self.places.items()}
+
+
 class Labels(NamedTuple):
     codes: Vector
     parts: int  # more than any part's number
     has_flags: bool = False  # whether the codes mark core rows and new locations
-    tree: Array | None = None  # a dendrogram, as records of TREE_NODE
+    tree: Spool[Array] | None = None  # a dendrogram, as records of TREE_NODE
+    measures: Extras | None = None  # of each row
+    figures: Extras | None = None  # of each part
+    has_medoids: bool = False  # whether CORE marks each part's medoid
+    models: "Models | None" = None  # these label new rows,
+    reach: tuple[Any, Any] | None = None  # or the rows marked ANCHOR do, within this eps and p
+    facts: Mapping[str, Any] = {}
+    warnings: Sequence[str] = ()
 
 
 def code_of(parts: Any) -> Any:

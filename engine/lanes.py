@@ -5,15 +5,19 @@ A scalar operand stands for itself in every lane. A comparison gives an integer 
 per lane. Loads are unchecked: arrays carry enough padding for the widest load.
 """
 
+import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+from shoal.engine.arrays import Floats
 from shoal.engine.jit import inline
 
 Lanes = Any  # has no Python value: it exists only inside kernels
@@ -88,6 +92,27 @@ def first_lanes(count: int) -> int:
     return (1 << min(count, WIDE)) - 1
 
 
+def aligned(*shape: int) -> Floats:
+    """Zeros that begin on a cache line, since a load that straddles two costs double."""
+    room = np.zeros(math.prod(shape) + NARROW)
+    return room[-room.__array_interface__["data"][0] // 8 % NARROW :][: math.prod(shape)].reshape(
+        shape
+    )
+
+
+def _spread(context: Any, builder: Any, value: Any, kind: Any, lanes: Any) -> Any:
+    """An operand as the type `lanes`, which may also be that of a scalar."""
+    if isinstance(kind, LanesType):
+        return value
+    if not isinstance(lanes, LanesType):
+        return context.cast(builder, value, kind, lanes)
+    scalar = context.cast(builder, value, kind, lanes.dtype)
+    nothing = ir.Constant(context.get_value_type(lanes), None)
+    single = builder.insert_element(nothing, scalar, _INT32(0))
+    everywhere = ir.Constant(ir.VectorType(_INT32, lanes.width), None)
+    return builder.shuffle_vector(single, single, everywhere)
+
+
 def _define(operation: Any, emit: Callable[..., Any], *, gives_bits: bool = False) -> None:
     """Teach Numba a binary operation whose left operand is a `Lanes`."""
 
@@ -98,12 +123,7 @@ def _define(operation: Any, emit: Callable[..., Any], *, gives_bits: bool = Fals
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         (lanes, right_type), (left, right) = signature.args, args
-        if not isinstance(right_type, LanesType):
-            scalar = context.cast(builder, right, right_type, lanes.dtype)
-            single = builder.insert_element(ir.Constant(left.type, None), scalar, _INT32(0))
-            everywhere = ir.Constant(ir.VectorType(_INT32, lanes.width), None)
-            right = builder.shuffle_vector(single, single, everywhere)
-        result = emit(builder, left, right)
+        result = emit(builder, left, _spread(context, builder, right, right_type, lanes))
         if gives_bits:
             return builder.zext(builder.bitcast(result, ir.IntType(lanes.width)), _INT64)
         return result
@@ -128,8 +148,68 @@ def _choice(symbol: str) -> Callable[..., Any]:
 def _call(name: str, builder: Any, *args: Any) -> Any:
     vector = args[0].type
     kind = ir.FunctionType(vector, [vector] * len(args))
-    function = cgutils.get_or_insert_function(builder.module, kind, f"{name}.v{vector.count}f64")
-    return builder.call(function, args)
+    name += f".v{vector.count}f64" if isinstance(vector, ir.VectorType) else ".f64"
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+
+
+def _lanewise(operands: tuple[Any, ...], emit: Callable[..., Any]) -> Any:
+    """An intrinsic's signature and code, for any mixture of lanes and scalars."""
+    result = next((each for each in operands if isinstance(each, LanesType)), types.float64)
+
+    def lower(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        pairs = zip(args, operands, strict=True)
+        return emit(builder, *(_spread(context, builder, *pair, result) for pair in pairs))
+
+    return result(*operands), lower
+
+
+def _fused(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """a * b + c, with one rounding where the processor can."""
+    return _lanewise((a, b, c), partial(_call, "llvm.fmuladd"))
+
+
+def _if_less(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+    def emit(builder: Any, a: Any, b: Any, *choices: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("<", a, b), *choices)
+
+    return _lanewise((a, b, then, otherwise), emit)
+
+
+def _as_exponent(_: Any, lanes: Any) -> Any:
+    """The floats whose exponent fields are these floats' lowest bits."""
+
+    def emit(builder: Any, value: Any) -> Any:
+        words = ir.VectorType(_INT64, lanes.width)
+        shifted = builder.shl(builder.bitcast(value, words), words([52] * lanes.width))
+        return builder.bitcast(shifted, value.type)
+
+    return _lanewise((lanes,), emit)
+
+
+def _store(_: Any, array: Any, at: Any, lanes: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data = context.make_array(array)(context, builder, args[0]).data
+        pointer = builder.bitcast(builder.gep(data, [args[1]]), args[2].type.as_pointer())
+        builder.store(args[2], pointer, align=8)
+
+    return types.none(array, types.intp, lanes), emit
+
+
+def _reduction(combine: Callable[..., Any]) -> Any:
+    """One value from all the lanes, by halves."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        (value,) = args
+        while half := value.type.count // 2:
+            picks = (ir.VectorType(_INT32, half)([*range(at, at + half)]) for at in (0, half))
+            value = combine(builder, *[builder.shuffle_vector(value, value, p) for p in picks])
+        return builder.extract_element(value, _INT32(0))
+
+    return intrinsic(lambda _, lanes: (lanes.dtype(lanes), emit))
+
+
+fused, if_less, as_exponent, store = map(intrinsic, (_fused, _if_less, _as_exponent, _store))
+sum_of, least_of = _reduction(ir.IRBuilder.fadd), _reduction(_choice("<"))
 
 
 _define(operator.add, ir.IRBuilder.fadd)
@@ -142,5 +222,12 @@ _define(min, _choice("<"))
 _define(operator.le, _comparison("<="), gives_bits=True)
 _define(operator.lt, _comparison("<"), gives_bits=True)
 _define(operator.eq, _comparison("=="), gives_bits=True)
-type_callable(abs)(lambda _: lambda value: value if isinstance(value, LanesType) else None)
-lower_builtin(abs, LanesType)(lambda _, builder, __, args: _call("llvm.fabs", builder, *args))
+
+
+def _define_unary(operation: Any, name: str) -> None:
+    type_callable(operation)(lambda _: lambda v: v if isinstance(v, LanesType) else None)
+    lower_builtin(operation, LanesType)(lambda _, builder, __, args: _call(name, builder, *args))
+
+
+_define_unary(abs, "llvm.fabs")
+_define_unary(np.sqrt, "llvm.sqrt")

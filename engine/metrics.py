@@ -98,6 +98,16 @@ class ScaledMinkowski(NamedTuple):
 Metric = Euclidean | Manhattan | Chebyshev | WholeMinkowski | Minkowski | ScaledMinkowski
 
 
+class Mixed(NamedTuple):
+    """Euclidean, but any gap on a category's axis adds just its cap. See `nearest.step`."""
+
+    stretches: Floats  # 1 for a number; for a category, enough to take any gap past the cap
+    caps: Floats
+
+    def root(self, total: Any) -> Any:
+        return np.sqrt(total)
+
+
 def fold(metric: Metric, total: Lanes, gap: Lanes) -> Lanes:
     """`metric.fold`, for kernels. Each class of metric gets its own machine code."""
     return metric.fold(total, gap)
@@ -107,9 +117,9 @@ def _compiled_fold(metric: Any, total: Any, gap: Any) -> Any:
     return metric.instance_class.fold
 
 
-def root(metric: Metric, total: float) -> float:
+def root(metric: Metric | Mixed, total: Lanes) -> Lanes:
     """`metric.root`, for kernels."""
-    return float(metric.root(total))
+    return metric.root(total)
 
 
 def _compiled_root(metric: Any, total: Any) -> Any:
@@ -156,6 +166,10 @@ def anywhere() -> Ball:
 def at_any_scale(metric: Metric) -> Metric:
     """The same distance, for when no radius says how large its powers will be."""
     return ScaledMinkowski(metric.p) if type(metric) in (WholeMinkowski, Minkowski) else metric
+
+
+def metric_of_order(p: float) -> Metric:
+    return at_any_scale(_metric(float(p), 1))
 
 
 def _metric(p: float, radius: float) -> Metric:

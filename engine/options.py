@@ -5,11 +5,13 @@ canonical, JSON-ready form, or raises `ValueError` with what was expected.
 """
 
 import dataclasses
+import json
 import math
 import numbers
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,7 +22,9 @@ Declared = TypeVar("Declared")
 
 METRES = {"m": 1.0, "km": 1000.0, "mi": 1609.344, "ft": 0.3048, "nmi": 1852.0}
 LARGEST = 1e150  # of a coordinate or a distance: squares and their sums must stay finite
+MOST_CLUSTERS = 65_536
 
+_MOST_COUNTS = 100
 _BYTES = {"k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 _LEAST_MEMORY = 16 << 20
 
@@ -31,15 +35,17 @@ class Option(NamedTuple):
     parse: Parser
     metavar: str
     help: str
+    aliases: tuple[str, ...]
 
     @property
-    def flag(self) -> str:
-        return "--" + self.name.replace("_", "-")
+    def flags(self) -> list[str]:
+        names = (self.name, *self.aliases)
+        return ["-" * min(len(name), 2) + name.replace("_", "-") for name in names]
 
 
-def option(default: Any, parse: Parser, metavar: str, help: str) -> Any:
+def option(default: Any, parse: Parser, metavar: str, help: str, *aliases: str) -> Any:
     """A dataclass field that is an option."""
-    return dataclasses.field(default=default, metadata={"option": (parse, metavar, help)})
+    return dataclasses.field(default=default, metadata={"option": (parse, metavar, help, aliases)})
 
 
 def options_of(declaration: Any) -> list[Option]:
@@ -65,6 +71,10 @@ def parsed(declaration: type[Declared], given: dict[str, Any]) -> Declared:
 def parsed_parts(parts: Sequence[type[Any]], given: dict[str, Any]) -> list[Any]:
     """An instance of each declaration, from the options of them all in one dict."""
     homes = {each.name: part for part in parts for each in options_of(part)}
+    aliases = {a: each.name for part in parts for each in options_of(part) for a in each.aliases}
+    given = {k: v for k, v in given.items() if k not in aliases} | {
+        aliases[k]: v for k, v in given.items() if k in aliases and v is not None
+    }
     for name in given.keys() - homes.keys():
         raise InputError(f"there is no option {name!r}{suggestion(name, homes)}")
     return [parsed(part, {k: v for k, v in given.items() if homes[k] is part}) for part in parts]
@@ -102,6 +112,43 @@ def at_least(least: float) -> Parser:
         return _number(value)
 
     return parse
+
+
+def switch(value: Any) -> bool:
+    if value not in (True, False):
+        raise ValueError("true or false")
+    return bool(value)
+
+
+def cluster_counts(value: Any) -> int | str:
+    """A count, a range of them such as '2..20', or 'auto'."""
+    if isinstance(value, range) and value.step == 1:
+        value = f"{value.start}..{value.stop - 1}"
+    with suppress(ValueError):
+        if not isinstance(value, str) or ".." not in value:
+            return "auto" if str(value).strip().lower() == "auto" else _count(value)
+        low, high = map(_count, value.split(".."))
+        if 0 <= high - low < _MOST_COUNTS:
+            return f"{low}..{high}"
+    raise ValueError(
+        f"a whole number from 1 to {MOST_CLUSTERS:,}, auto, "
+        f"or a range such as 2..20 of at most {_MOST_COUNTS} counts"
+    )
+
+
+def _count(value: Any) -> int:
+    return int(whole(1, MOST_CLUSTERS)(value))
+
+
+def nested_numbers(value: Any) -> list[Any]:
+    """An array, or lists of lists, or the same as JSON."""
+    import numpy as np
+
+    with suppress(TypeError, ValueError, RecursionError):
+        array = np.array(json.loads(value) if isinstance(value, str) else value, float)
+        if array.ndim and array.size and (np.abs(array) <= LARGEST).all():
+            return list(array.tolist())
+    raise ValueError("an array of numbers, such as [[0, 0], [5, 5]]")
 
 
 def coordinates(value: str) -> list[float]:
@@ -168,6 +215,14 @@ def names(value: Any) -> tuple[str, ...]:
         return tuple(map(text, value if isinstance(value, Iterable) else [value]))
     except ValueError:
         raise ValueError("column names, such as a,b") from None
+
+
+def names_or_places(value: Any) -> tuple[str | int, ...]:
+    """`names`, or the positions of an array's columns."""
+    places = [value] if isinstance(value, numbers.Integral) else value
+    if isinstance(places, Iterable) and all(isinstance(p, numbers.Integral) for p in places):
+        return tuple(map(whole(0, 2**31), places))
+    return names(value)
 
 
 def memory_size(value: Any) -> int:

@@ -5,22 +5,22 @@ pages are cut afresh into that many parts of equal counts. No random number is d
 """
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
 from shoal.engine.access import Box, Rows, Source, bounds, joined
-from shoal.engine.algorithms import Algorithm
 from shoal.engine.arrays import Floats, Ints
 from shoal.engine.box_tree import BoxTree
 from shoal.engine.cells import neighbours
+from shoal.engine.declaration import Algorithm
 from shoal.engine.errors import InputError
 from shoal.engine.features import Space
 from shoal.engine.kd_split import equal_parts
-from shoal.engine.labels import NOISE, Labels, code_of, is_core, part_of
+from shoal.engine.labels import ANCHOR, NOISE, Labels, code_of, is_core, part_of
 from shoal.engine.metrics import Ball, anywhere
 from shoal.engine.options import changed_values
 from shoal.engine.spill import Vector
+from shoal.engine.task import Task
 from shoal.engine.workspace import Workspace
 
 
@@ -60,13 +60,25 @@ def draw(
             yield drawn
 
 
-def label_by_sample(
-    workspace: Workspace, space: Space, algorithm: Algorithm, source: Source, size: int
-) -> tuple[Labels, dict[str, Any] | None]:
-    """The labels, and the sample's size and parameters; None if it would have had every row."""
+def index_sample(
+    workspace: Workspace, space: Space, patches: Iterable[Rows], total: int, size: int
+) -> Rows:
+    """`draw`, in one piece."""
+    blocks, count = [], 0
+    for block in draw(patches, total, size, grouped=space.grouped):
+        blocks.append(block)
+        count += len(block.points)
+        if not workspace.affords(count * (32 * space.axes + 128)):
+            raise InputError("the sample does not fit in memory; lower --sample or raise --memory")
+    return joined(blocks)
+
+
+def label_by_sample(task: Task, algorithm: Algorithm) -> Labels:
+    """A sample that would have every row is no sample."""
+    workspace, space, source = task.workspace, task.space, task.source
     total, patches = source.patches()
-    if size >= total:
-        return algorithm.label(workspace, space, source, locations=True), None
+    if task.sample is None or task.sample >= total:
+        return algorithm.label(task)
     workspace.progress.stage("Sampling")
     boxes: list[Floats] = []
 
@@ -74,24 +86,18 @@ def label_by_sample(
         boxes.extend(bounds(patch.points))
         return patch
 
-    blocks, room = [], workspace.work_bytes // (64 * space.axes + 128)
-    for block in draw(map(bounded, patches), total, size, grouped=space.grouped):
-        blocks.append(block)
-        room -= len(block.points)
-        if room < 0:
-            raise InputError("the sample does not fit in memory; lower --sample or raise --memory")
-    sample = joined(blocks)
+    sample = index_sample(workspace, space, map(bounded, patches), total, task.sample)
     assert sample.weights is not None
     count, weight = len(sample.points), float(sample.weights.sum())
     adapted, reach = algorithm.on_sample(space, total / count, weight / count)
-    drawn = source.like(sample._replace(numbers=np.arange(count)))
-    labels = adapted.label(workspace, space, drawn, locations=False)
-    extent = bounds(np.array(boxes))
-    codes = _carry(
-        workspace, space, source, sample.points, labels.codes.read(0, count), reach, extent
-    )
-    facts = {"rows": count, "parameters": changed_values(adapted)}
-    return Labels(codes, labels.parts, tree=labels.tree), facts
+    drawn = source.like(space, count, lambda: [sample._replace(numbers=np.arange(count))])
+    labels = adapted.label(Task(workspace, space, drawn, task.seed))
+    own = labels.codes.read(0, count)
+    codes = _carry(workspace, space, source, sample.points, own, reach, bounds(np.array(boxes)))
+    anchors = sample.numbers[is_core(own)]
+    codes.put(anchors, codes.take(anchors) | ANCHOR)
+    facts = {"exact": False, "sample": {"rows": count, "parameters": changed_values(adapted)}}
+    return Labels(codes, labels.parts, tree=labels.tree, reach=labels.reach, facts=facts)
 
 
 def _carry(

@@ -67,13 +67,14 @@ def by_range(
         yield from by_range(workspace, rows, first, min(first + width, stop), span)
 
 
-def scatter(workspace: Workspace, pairs: Iterable[Ints], into: Vector) -> None:
-    """Fill a new vector from blocks of (position, value) pairs, with one write per range."""
-    span = max(1, workspace.work_bytes // 16)
+def scatter(workspace: Workspace, pairs: Iterable[Array], into: Vector) -> None:
+    """Fill a new vector from blocks of (position, value) rows, with one write per range."""
+    span = max(1, workspace.work_bytes // (2 * max(8, into.dtype.itemsize)))
     for start, blocks in by_range(workspace, pairs, 0, len(into), span):
         window = np.zeros(min(span, len(into) - start), into.dtype)
         for block in blocks:
-            window[block[:, 0] - start] = block[:, 1]
+            places = block[:, 0].astype(np.int64, copy=False) - start
+            window[places] = block[:, 1:].reshape(-1, *into.dtype.shape)
         into.write(start, window)
 
 

@@ -6,8 +6,8 @@ Both give back their memory and disk as soon as they are dropped, and threads ma
 import pickle
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
-from typing import IO, Generic, Protocol, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, Any, Generic, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -25,7 +25,12 @@ class Sized(Protocol):
     def __len__(self) -> int: ...
 
 
+class Sliceable(Sized, Protocol):
+    def __getitem__(self, rows: slice, /) -> Any: ...
+
+
 Block = TypeVar("Block", bound=Sized)
+Sliced = TypeVar("Sliced", bound=Sliceable)
 
 
 class Spool(Generic[Block]):
@@ -78,7 +83,10 @@ class Spool(Generic[Block]):
 
 
 class Vector:
-    """A fixed number of elements, zero at first, read and written by range or in batches."""
+    """A fixed number of elements, zero at first, read and written by range or in batches.
+
+    With a `dtype` such as `("f8", (3,))`, the elements are the rows of a matrix.
+    """
 
     def __init__(self, workspace: Workspace, length: int, dtype: DTypeLike = np.int64) -> None:
         self.dtype = np.dtype(dtype)
@@ -121,7 +129,7 @@ class Vector:
             return
         with self._lock:
             self._file.seek(start * self.dtype.itemsize)
-            self._file.write(np.ascontiguousarray(values, self.dtype).view(np.uint8).data)
+            self._file.write(np.ascontiguousarray(values, self.dtype.base).view(np.uint8).data)
 
     def windows(self) -> Iterator[tuple[int, Array]]:
         """All the elements, as (start, block) pairs."""
@@ -162,9 +170,11 @@ def grouped(keys: Array) -> Iterator[tuple[int, Ints]]:
         yield key, order[ends[key] - counts[key] : ends[key]]
 
 
-def rebatched(blocks: Iterable[Array], rows: int) -> Iterator[Array]:
+def rebatched(
+    blocks: Iterable[Sliced], rows: int, join: Callable[[list[Any]], Any] = np.concatenate
+) -> Iterator[Sliced]:
     """The same rows in the same order, in blocks of exactly `rows` but for the last."""
-    held: list[Array] = []
+    held: list[Sliced] = []
     room = rows
     for block in blocks:
         while len(block):
@@ -172,13 +182,13 @@ def rebatched(blocks: Iterable[Array], rows: int) -> Iterator[Array]:
             block = block[room:]
             room -= len(held[-1])
             if not room:
-                yield _drained(held)
+                yield _drained(held, join)
                 room = rows
     if held:
-        yield _drained(held)
+        yield _drained(held, join)
 
 
-def _drained(blocks: list[Array]) -> Array:
-    whole = blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+def _drained(blocks: list[Sliced], join: Callable[[list[Any]], Any]) -> Sliced:
+    whole: Sliced = blocks[0] if len(blocks) == 1 else join(blocks)
     blocks.clear()
     return whole

@@ -8,6 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import IO, Any, Self, TypeVar
 
@@ -18,6 +19,8 @@ from shoal.engine.progress import Progress
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_SPARE_BYTES = 48 << 20  # of what a process may use beyond its budget
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LEAST_TASK_BYTES = 4 << 20
@@ -72,6 +75,10 @@ class Workspace:
         """How many rows of a few integers to work on at once, temporaries included."""
         return max(1, min(self.work_bytes // 256, 1 << 20))
 
+    def affords(self, size: int) -> bool:
+        """Whether something that cannot spill will fit."""
+        return size <= self.work_bytes + _SPARE_BYTES
+
     def reserve(self, size: int) -> bool:
         """Claim memory for data at rest, if there is any left."""
         with self._lock:
@@ -83,6 +90,15 @@ class Workspace:
         """Give back what `reserve` granted."""
         with self._lock:
             self._free_bytes += size
+
+    @contextmanager
+    def lending(self) -> Iterator[None]:
+        """Let data at rest have half of `work_bytes` too, for work that scans it many times."""
+        self.release(self.work_bytes // 2)
+        try:
+            yield
+        finally:
+            self.release(-(self.work_bytes // 2))
 
     def scratch_file(self, owner: object) -> IO[bytes]:
         """A nameless file that lasts as long as `owner`, so not even a crash leaves it behind."""

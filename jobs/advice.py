@@ -8,6 +8,7 @@ import numpy as np
 from shoal.engine.blocks import Block
 from shoal.engine.features import Space
 from shoal.jobs.definition import Job
+from shoal.storage.extract import Extract
 
 _SWAMPING = 20  # times the spread of all the other features together
 _SAMPLED_ROWS = 10_000
@@ -26,9 +27,30 @@ def about_outcome(job: Job, facts: dict[str, Any]) -> Iterator[str]:
         )
     if rows > skipped and not clusters:
         yield f"Every row is noise. Try {job.algorithm.for_more}."
-    if clusters == 1 and noise <= (rows - skipped) // 10:
+    if clusters == 1 and job.algorithm.for_several and noise <= (rows - skipped) // 10:
         rest = "Nearly every row" if noise else "Every row"
         yield f"{rest} is in one cluster. Try {job.algorithm.for_several}."
+
+
+def about_categories(extract: Extract) -> Iterator[str]:
+    """Whole numbers can be codes or amounts, so say what they were taken for."""
+    unsure = extract.selection.unsure
+    numbers = [column.name for column in unsure if column not in extract.categories]
+    codes = [
+        c.name for c in unsure if c in extract.categories and extract.categories[c].could_be_numbers
+    ]
+    if numbers:
+        also = f", and the numbers in {_listed(codes)} for categories" if codes else ""
+        yield (
+            f"Took {_listed(numbers)} for numbers{also}. "
+            "If that is wrong, name columns in --categorical or --numeric."
+        )
+    elif codes and len(codes) < len(extract.categories):
+        yield f"Took the numbers in {_listed(codes)} for categories; --numeric says otherwise."
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:10]) + f" and {len(names) - 10} more" * (len(names) > 10)
 
 
 def about_scales(
@@ -45,6 +67,7 @@ def about_scales(
     if len(sample) < 2:
         return
     spreads = sample.std(axis=0)
+    spreads[space.categories] = 0
     widest = columns[int(spreads.argmax())]
     others = np.linalg.norm(spreads[np.array(columns) != widest])
     if 0 < others * _SWAMPING < spreads.max():

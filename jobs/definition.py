@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from shoal.engine.algorithms import GREAT_CIRCLE, Algorithm, algorithm_named
+from shoal.engine.algorithms import algorithm_named
+from shoal.engine.declaration import GREAT_CIRCLE, Algorithm
 from shoal.engine.errors import InputError
 from shoal.engine.options import (
     changed_values,
@@ -75,9 +76,9 @@ class Data(Features):
         "none", choice("none", "standard", "minmax", "robust"), "HOW",
         "Rescale each feature: none, standard, minmax or robust.",
     )  # fmt: skip
-    missing: str = option(
-        "skip", choice("skip", "mean", "error"), "HOW",
-        "For a missing value: skip the row, use the column's mean, or stop with an error.",
+    missing: str | None = option(
+        None, choice("skip", "mean", "error"), "HOW",
+        "For a missing value: skip the row (the default), use the mean, or stop with an error.",
     )  # fmt: skip
     write_column: str | None = option(
         None, text, "COLUMN", "Also store each label in this column of the source table."
@@ -90,6 +91,19 @@ class Data(Features):
         "auto", choice("auto", "none"), "auto|none", "Whether to use a stored index that matches."
     )
     seed: int = option(0, whole(0, 2**32 - 1), "N", "The seed of any random choice.")
+
+
+@dataclass(kw_only=True)
+class Target:
+    """The rows to predict, and where their labels go."""
+
+    into: str | None = option(None, text, "TABLE", "The table to write. A rerun refills it.")
+    columns: tuple[str, ...] = option(
+        (), names, "A,B", "The features, in order, if their names here are not the clustering's."
+    )
+    key: tuple[str, ...] = option((), names, "A,B", "What identifies a row.")
+    keep: tuple[str, ...] = option((), names, "A,B", "Copy these columns beside the labels.")
+    where: str | None = option(None, text, "SQL", "Label only the rows that meet this condition.")
 
 
 @dataclass(kw_only=True)

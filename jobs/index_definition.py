@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from shoal.engine.algorithms import check_p, metric_option, p_option
+from shoal.engine.declaration import check_p, metric_option, p_option
 from shoal.engine.errors import InputError
 from shoal.engine.options import changed_values, choice, option, parsed_parts, text, whole
 from shoal.jobs.definition import Features, Resources, check_table

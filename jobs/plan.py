@@ -3,15 +3,16 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from shoal.engine.algorithms import GREAT_CIRCLE
+from shoal.engine.declaration import GREAT_CIRCLE
 from shoal.engine.errors import InputError
+from shoal.engine.partitioners import KModes
 from shoal.jobs.definition import Data, Job
 from shoal.jobs.home import Home
 from shoal.storage import layout, views
 from shoal.storage.catalog import Catalog, Entry
 from shoal.storage.database import Database
 from shoal.storage.label_column import LabelColumn
-from shoal.storage.names import Name, relation_readings, spelled
+from shoal.storage.names import Name, quote, relation_readings, spelled
 from shoal.storage.tables import Column, Selection, Table
 
 _MOST_COLUMNS = 500  # that are carried to the result
@@ -44,6 +45,7 @@ def make_plan(home: Home, job: Job, *, overwrite: bool) -> Plan:
     with home.source.open() as source, source.transaction(writes=False):
         selection = select(source, job.table, job.data)
         logged = _columns(source, selection.table, job.data.log)
+        selection = _with_categories(source, selection, job, logged)
         source.check_readable(selection)
     for column in set(logged) - set(selection.features):
         raise InputError(f"--log names {column.name!r}, which is not one of the features")
@@ -51,8 +53,9 @@ def make_plan(home: Home, job: Job, *, overwrite: bool) -> Plan:
     with home.catalog(writes=False) as catalog:
         catalog.act_as_owner()
         store = catalog.database
-        name = _result_name(catalog, job, selection, beside=home.store is None)
-        layout.check_names(store, selection)
+        wanted = job.data.name or quote(f"{selection.table.name.name}_{job.algorithm.name}")
+        name = result_name(catalog, wanted, selection, beside=home.store is None)
+        layout.check_names(store, selection, job.algorithm.adds)
         store.check_writable(name, catalog.own_name(""))
         views.in_the_way(catalog, name, job.algorithm.has_tree, overwrite=overwrite)
         dialect = store.dialect if home.store else None
@@ -95,11 +98,28 @@ def _columns(source: Database, table: Table, typed: tuple[str, ...]) -> tuple[Co
     return tuple(columns)
 
 
-def _result_name(catalog: Catalog, job: Job, selection: Selection, *, beside: bool) -> Name:
+def _with_categories(
+    source: Database, selection: Selection, job: Job, logged: tuple[Column, ...]
+) -> Selection:
+    """A feature under --log is a number, as if the user had said so."""
+    asked = job.algorithm
+    if not isinstance(asked, KModes):
+        return selection
+    categories, numbers = (
+        _columns(source, selection.table, tuple(map(str, typed)))
+        for typed in (asked.categorical, asked.numeric)
+    )
+    for column in set(categories + numbers) - set(selection.features):
+        raise InputError(f"the column {column.name!r} is not one of the features in --columns")
+    for column in set(categories) & set(numbers + logged):
+        raise InputError(f"the column {column.name!r} cannot be both a category and a number")
+    unsure = tuple(c for c in selection.features if c not in categories + numbers + logged)
+    return replace(selection, categories=categories, unsure=unsure)
+
+
+def result_name(catalog: Catalog, typed: str, selection: Selection, *, beside: bool) -> Name:
     store, table = catalog.database, selection.table.name
-    wanted = [Name(None, f"{table.name}_{job.algorithm.name}")]
-    if job.data.name is not None:
-        wanted = relation_readings(job.data.name, folds=store.folds)
+    wanted = relation_readings(typed, folds=store.folds)
     name = store.result_name(wanted[0], table.schema if beside else None)
     for reading in wanted:  # a clustering that exists keeps its spelling
         if entry := catalog.entry(Name(reading.schema or name.schema, reading.name)):
@@ -108,7 +128,7 @@ def _result_name(catalog: Catalog, job: Job, selection: Selection, *, beside: bo
     if catalog.is_reserved(name) or "://" in name.name:
         raise InputError("that name is a URL, or belongs to Shoal's catalog; choose another name")
     store.check_length(name.name, spare=len(layout.CLUSTERS_SUFFIX))
-    for view in layout.Tables.views(name):
+    for view in layout.view_names(name):
         if beside and (found := store.find(view)) and found.name == table:
             raise InputError(
                 f"the result would replace its own source, {table}; choose another name"
@@ -142,6 +162,8 @@ def matching_index(catalog: Catalog, plan: Plan, home: Home) -> str | None:
     selection, data, metric = plan.selection, plan.job.data, plan.job.algorithm.metric
     is_plain = not (data.where or data.weight or data.log or data.group_by or selection.kept)
     if data.index == "none" or not is_plain or data.scale != "none" or data.missing == "mean":
+        return None
+    if not plan.job.algorithm.suits_index:
         return None
     wanted = [
         home.remote_source,

@@ -1,5 +1,6 @@
 """One run of a job: table -> blocks -> features -> pages -> algorithm -> labels -> result."""
 
+import json
 import logging
 import secrets
 import time
@@ -13,18 +14,21 @@ from shoal.engine.errors import InputError, ShoalError
 from shoal.engine.features import Fit, Space
 from shoal.engine.ids import Numbering
 from shoal.engine.labels import Labels
+from shoal.engine.models import Models
+from shoal.engine.partitioners import Partitioner
 from shoal.engine.progress import Progress
-from shoal.engine.sampling import label_by_sample
 from shoal.engine.spill import Vector
 from shoal.engine.summary import Summary, summarise
+from shoal.engine.task import Task
 from shoal.engine.workspace import Workspace
-from shoal.jobs import advice
+from shoal.jobs import advice, reading
 from shoal.jobs.definition import Job
 from shoal.jobs.home import Home
 from shoal.jobs.plan import Plan, make_plan, matching_index
 from shoal.storage import layout, views
 from shoal.storage.catalog import Catalog, Entry
 from shoal.storage.extract import Extract
+from shoal.storage.model_table import read_model, write_model
 from shoal.storage.names import quote
 from shoal.storage.result_tables import ResultWriter
 
@@ -74,16 +78,16 @@ class _Run:
 
     def execute(self, *, refit: bool) -> Entry:
         workspace, plan = self.workspace, self.plan
-        extract = self._from_index() or self._read()
+        extract = self._from_index() or self._read(refit=refit)
         space, is_new_fit = self._space(extract, refit=refit)
-        labels, sample = self._label(extract, space)
+        labels = self._label(extract, space, is_new_fit=is_new_fit)
         workspace.progress.stage("Summarising")
         summary = summarise(workspace, space, extract, labels)
         summary.skipped += extract.absent
-        facts = self._facts(extract, space, summary, sample)
+        facts = self._facts(extract, space, summary, labels)
         fit = asdict(space.fit) if extract.rows > summary.skipped or not is_new_fit else None
         with self.home.catalog(writes=True) as catalog:
-            entry, ids = self._publish(catalog, extract, labels, summary, fit, facts)
+            entry, ids = self._publish(catalog, extract, space, labels, summary, fit, facts)
         if plan.label_column is not None:
             entry.facts["written"] = self._write_column(extract, labels, ids)
         entry.facts["seconds"] = self._seconds
@@ -117,64 +121,83 @@ class _Run:
             extract.key_as(source.carried_as(plan.selection.key, plan.store_dialect)[0])
         return extract
 
-    def _read(self) -> Extract:
-        plan, data = self.plan, self.plan.job.data
-        extract = Extract(self.workspace, plan.selection)
-        with self.home.source.open() as source:
-            extract.read(
-                source, plan.store_dialect, on_globe=bool(data.lon), strict=data.missing == "error"
-            )
-        basis = plan.previous and plan.previous.basis
-        same = basis and basis.features == [column.name for column in plan.selection.features]
-        extract.settle_widths(basis.widths if basis and same else [1] * len(extract.widths))
+    def _read(self, *, refit: bool) -> Extract:
+        plan, selection = self.plan, self.plan.selection
+        basis, fit = (plan.previous.basis, plan.previous.fit) if plan.previous else (None, None)
+        same = basis and basis.features == [column.name for column in selection.features]
+        widths = basis.widths if basis and same else [1] * len(selection.features)
+        if fit and not refit:
+            selection = reading.as_fitted(selection, Fit(**fit), widths)
+        extract = reading.read(self.workspace, self.home, plan.job, selection, plan.store_dialect)
+        extract.settle_widths(widths)
         return extract
 
     def _space(self, extract: Extract, *, refit: bool) -> tuple[Space, bool]:
         """The space, and whether it was fitted to these rows."""
-        plan, job, widths = self.plan, self.plan.job, extract.widths
-        is_logged = np.repeat([column in plan.logged for column in plan.selection.features], widths)
-        logged, grouped = tuple(np.flatnonzero(is_logged).tolist()), bool(plan.selection.groups)
-        space = Space(sum(widths), job.algorithm.metric or "euclidean", logged, grouped)
+        plan, job = self.plan, self.plan.job
+        space = reading.space_of(job, extract, plan.logged)
         if refit or plan.previous is None or plan.previous.fit is None:
             return space.fitted(extract, job.data.scale, job.data.missing), True
         if any(part and len(part) != space.features for part in plan.previous.fit.values()):
             raise InputError("the number of features has changed; refresh with --refit")
         return replace(space, fit=Fit(**plan.previous.fit)), False
 
-    def _label(self, extract: Extract, space: Space) -> tuple[Labels, dict[str, Any] | None]:
-        """The labels, and the facts of the sample if they rest on one."""
-        job, source = self.plan.job, extract.source(space)
-        if job.data.sample is None:
-            return job.algorithm.label(self.workspace, space, source, locations=True), None
-        return label_by_sample(self.workspace, space, job.algorithm, source, job.data.sample)
+    def _label(self, extract: Extract, space: Space, *, is_new_fit: bool) -> Labels:
+        job = self.plan.job
+        task = Task(
+            self.workspace, space, extract.source(space), job.data.seed, job.data.sample,
+            in_full=True, earlier=None if is_new_fit else self._earlier(space),
+        )  # fmt: skip
+        return job.algorithm.cluster(task)
+
+    def _earlier(self, space: Space) -> Models | None:
+        """The last models that had rows, if they were made by this definition in this space."""
+        basis = self.plan.previous and self.plan.previous.basis
+        if not basis or not isinstance(self.plan.job.algorithm, Partitioner):
+            return None
+        with self.home.catalog(writes=False) as catalog:
+            stored = read_model(self.workspace, catalog, basis.result, trees=True)
+        head = json.loads(json.dumps(self._head(space)))
+        return stored.models if stored and stored.head | head == stored.head else None
+
+    def _head(self, space: Space) -> dict[str, Any]:
+        return {
+            "definition": self.refreshes or self.plan.definition(self.home),
+            "space": asdict(space),
+        }
 
     def _facts(
-        self, extract: Extract, space: Space, summary: Summary, sample: dict[str, Any] | None
+        self, extract: Extract, space: Space, summary: Summary, labels: Labels
     ) -> dict[str, Any]:
         facts: dict[str, Any] = {
             "rows": extract.rows,
             "clusters": summary.records.rows,
             "noise": summary.noise,
             "skipped": summary.skipped,
-            "exact": sample is None,
-            "sample": sample,
+            "exact": True,
+            "sample": None,
             "index": self.plan.index,
             "mode": "full",
+            **labels.facts,
         }
+        if self.plan.job.algorithm.takes_categories:
+            facts["categorical"] = [column.name for column in extract.categories]
         features = [column.name for column in self.plan.selection.features]
         columns = np.repeat(features, extract.widths).tolist()
         facts["warnings"] = [
             *advice.about_outcome(self.plan.job, facts),
+            *advice.about_categories(extract),
+            *labels.warnings,
             *advice.about_scales(space, extract, extract.rows, columns),
         ]
         return facts
 
     def _publish(
-        self, catalog: Catalog, extract: Extract, labels: Labels, summary: Summary,
+        self, catalog: Catalog, extract: Extract, space: Space, labels: Labels, summary: Summary,
         fit: dict[str, Any] | None, facts: dict[str, Any],
     ) -> tuple[Entry, Vector]:  # fmt: skip
         """Everything here is one transaction, so a failure at any point leaves no trace."""
-        name, selection = self.plan.name, self.plan.selection
+        name, head = self.plan.name, self._head(space)
         catalog.lock(name)
         catalog.install()
         previous = catalog.entry(name)
@@ -195,17 +218,17 @@ class _Run:
         ids = numbering.finish()
         writer.write_clusters(summary.records, ids)
         writer.write_tree(ids)
-        selects = layout.selects(selection, extract.widths, tables, labels)
+        write_model(self.workspace, catalog, token, head, labels, ids, extract)
+        selects = layout.selects(catalog.database, extract, tables, labels)
         if extract.rows > summary.skipped:  # an empty source may be in the middle of a reload
             basis = writer.basis(token)
 
         facts |= {
-            "sql": [catalog.for_people(view) for view in layout.Tables.views(name)[: len(selects)]],
+            "sql": [catalog.for_people(view) for view in layout.view_names(name)[: len(selects)]],
             "published": datetime.now(UTC).isoformat(timespec="seconds"),
             "seconds": self._seconds,
         }
-        definition = self.refreshes or self.plan.definition(self.home)
-        entry = Entry(name, definition, fit, token, basis, numbering.next_id, facts)
+        entry = Entry(name, head["definition"], fit, token, basis, numbering.next_id, facts)
         catalog.save(entry)
         views.swap(
             catalog,

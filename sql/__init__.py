@@ -7,7 +7,7 @@ from importlib.resources import files
 
 @functools.cache
 def statements(dialect: str) -> dict[str, str]:
-    """A dialect's statements by name."""
+    """A dialect's statements by name, without the comments that describe them."""
     text = files(__name__).joinpath(dialect, "queries.sql").read_text("utf-8")
-    _, *parts = re.split(r"^-- name: (\w+)$", text, flags=re.MULTILINE)
-    return dict(zip(parts[::2], parts[1::2], strict=True))
+    _, *parts = re.split(r"^-- name: (\w+)\n(?:--.*\n)*", text, flags=re.MULTILINE)
+    return dict(zip(parts[::2], map(str.strip, parts[1::2]), strict=True))

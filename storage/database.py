@@ -34,6 +34,7 @@ class Database(ABC):
     folds: ClassVar[bool]  # whether bare names become lower case
     name_bytes: ClassVar[int]  # the longest name
     differs: ClassVar[str]  # the operator for "unequal, counting NULL as a value"
+    greatest: ClassVar[str]  # the function for the largest of its arguments
     temporary_schema: ClassVar[str]
     is_remote: ClassVar[bool] = False  # another process does its work, and any thread may ask
 
@@ -195,6 +196,22 @@ class Database(ABC):
     ) -> Iterator[Batch]:
         """The selected rows under one snapshot, in non-empty batches."""
 
+    def check_same_groups(self, groups: Sequence[Column]) -> None:
+        """Refuse columns whose groups could not be told again in another read."""
+        return
+
+    @abstractmethod
+    def as_number(self, column: Column, element: int | None) -> str:
+        """SQL for a column, or an element of it, as a run reads it. What is missing is NULL."""
+
+    @abstractmethod
+    def as_category(self, column: Column, value: str) -> str:
+        """SQL that is equal for a column's values that are one category."""
+
+    @abstractmethod
+    def literal(self, column: Column, value: Any) -> str:
+        """SQL for a value of a column, or for its text."""
+
     # Writing
 
     @abstractmethod
@@ -259,7 +276,7 @@ class Database(ABC):
 
     @abstractmethod
     def column_mark(self, table: Table, column: Column) -> str | None:
-        """The mark that `add_column` left on a column."""
+        """The mark that `add_column` or `load` left on a column."""
 
     @abstractmethod
     def check_fillable(self, table: Table, name: str) -> None:

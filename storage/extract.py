@@ -10,20 +10,25 @@ import numpy as np
 import xxhash
 
 from shoal.engine.access import Rows
-from shoal.engine.arrays import Array, Ints
+from shoal.engine.arrays import Array, Floats, Ints
 from shoal.engine.blocks import Block, check
-from shoal.engine.distinct import number_groups
 from shoal.engine.errors import BadValue, InputError, brief
 from shoal.engine.features import Space
+from shoal.engine.grouping import Keyed
 from shoal.engine.labels import Labels
+from shoal.engine.slabs import slab_of
 from shoal.engine.spill import Spool
 from shoal.engine.workspace import Workspace
+from shoal.storage.categories import CategoryReader, Room, settled
 from shoal.storage.database import Database
+from shoal.storage.keys import key_words
 from shoal.storage.numbers import NumberReader
-from shoal.storage.sources import LooseRows
+from shoal.storage.sources import LooseRows, prepared
 from shoal.storage.tables import Batch, Column, Selection, Sort, Values, as_list, first_null, take
 
 MOST_FEATURES = 16_384
+
+Labelled = tuple[list[Values], Ints, list[Floats]]
 
 _SORTS = {int: Sort.INTEGER, float: Sort.REAL, str: Sort.TEXT, bytes: Sort.BLOB}
 
@@ -57,9 +62,11 @@ class Extract:
         self.widths = [0] * len(selection.features)  # 0 where no value showed it
         self.key_ascends = len(selection.key) == 1  # the key is one integer that only rises
         self.absent = 0  # rows that are skipped, and are in no block
+        self.categories: dict[Column, CategoryReader] = {}
+        self.category_types: dict[Column, Column] = {}  # as the result may have them
         self._workspace = workspace
         self._blocks: Spool[Block] = Spool(workspace)
-        self._readers = [NumberReader(column.name) for column in selection.numeric]
+        self._readers, self._keeps_null = _readers(selection), True
         self._early_widths: list[tuple[int, list[int]]] = []  # (first block, widths) as they grow
         self._count, self._on_globe = 0, False
         self._last_key = -(2**63) - 1
@@ -77,6 +84,8 @@ class Extract:
         """Read the rows, in types of the store's dialect. `strict` refuses missing values."""
         self._on_globe = on_globe
         self.columns = source.carried_as(self.selection.carried, store)
+        maybe = (*self.selection.categories, *self.selection.unsure)
+        self.category_types = dict(zip(maybe, source.carried_as(maybe, store), strict=True))
         for batch in source.read(self._workspace, self.selection, self.columns):
             self._check_keys(batch)
             try:
@@ -106,21 +115,37 @@ class Extract:
         changes, widths = dict(self._early_widths), self.widths
         for number, block in enumerate(self._blocks):
             widths = changes.get(number, widths)
-            yield block if widths == self.widths else self._widened(block, widths)
+            yield self._settled(block if widths == self.widths else self._widened(block, widths))
+
+    def settle_categories(self, *, keeps_null: bool) -> None:
+        """Decide which features are categories, now that all their values are known."""
+        self._keeps_null = keeps_null
+        for column, reader in zip(self.selection.features, self._readers, strict=False):
+            if isinstance(reader, CategoryReader) and reader.settle():
+                self.categories[column] = reader
 
     def source(self, space: Space) -> LooseRows:
-        return LooseRows(self._workspace, space, self.rows, partial(self.prepared, space))
+        blocks, keyed = partial(self.prepared, space), partial(self.keyed, space)
+        return LooseRows(self._workspace, space, self.rows, blocks, keyed_blocks=keyed)
 
     def prepared(self, space: Space) -> Iterator[Rows]:
-        def digests() -> Iterator[Array]:
-            return (block.groups for block in self._blocks if block.groups is not None)
+        return prepared(self._workspace, space, self.__iter__, self.rows)
 
-        groups = number_groups(self._workspace, digests, self.rows) if space.grouped else None
+    def keyed(self, space: Space) -> Iterator[Keyed]:
         start = 0
-        for block in self:
-            yield space.prepare(
-                block, start, None if groups is None else groups.read(start, len(block))
-            )
+        for block, words in zip(self, self._key_words(), strict=True):
+            rows, groups = space.prepare(block, start), block.groups
+            if len(rows.numbers) < len(block):
+                usable = rows.numbers - start
+                words, groups = words[usable], None if groups is None else groups[usable]
+            yield slab_of(rows, words), groups
+            start += len(block)
+
+    def _key_words(self) -> Iterator[Ints]:
+        """For each block. With no key, a row's position stands in."""
+        key, start = self.columns[: len(self.selection.key)], 0
+        for block in self.carried:
+            yield key_words(key, block.columns) if key else np.arange(start, start + len(block))
             start += len(block)
 
     def digest(self) -> str:
@@ -137,12 +162,21 @@ class Extract:
             repr([self.widths, *(h.digest() for h in hashes)]).encode()
         )
 
-    def labelled(self, labels: Labels) -> Iterator[tuple[list[Values], Ints]]:
-        """Each block of carried columns, with its rows' codes."""
-        start = 0
+    def labelled(self, labels: Labels) -> Iterator[Labelled]:
+        """Each block of carried columns, with its rows' codes and their columns of measures."""
+        start, extras = 0, labels.measures
         for block in self.carried:
-            yield block.columns, labels.codes.read(start, len(block))
+            measures = extras.split(extras.values.read(start, len(block))) if extras else {}
+            yield block.columns, labels.codes.read(start, len(block)), list(measures.values())
             start += len(block)
+
+    def _settled(self, block: Block) -> Block:
+        """In place, which changes nothing the second time."""
+        places = np.cumsum([0, *self.widths]).tolist()
+        for column, reader, at in zip(self.selection.features, self._readers, places, strict=False):
+            if isinstance(reader, CategoryReader) and reader.has_gaps:
+                settled(block.values[:, at], column in self.categories, keeps_null=self._keeps_null)
+        return block
 
     def _widened(self, block: Block, widths: list[int]) -> Block:
         """A block from before some column's width was known."""
@@ -153,7 +187,7 @@ class Extract:
         return replace(block, values=values)
 
     def _block(self, batch: Batch) -> Block:
-        columns = list(map(NumberReader.read, self._readers, batch.numeric))
+        columns = [each.read(c) for each, c in zip(self._readers, batch.numeric, strict=True)]
         columns = [c if c.shape[1] else np.full((len(c), 1), np.nan) for c in columns]
         weights = None
         if self.selection.weight is not None:
@@ -191,6 +225,17 @@ class Extract:
             for values in batch.carried[: len(self.selection.key)]
         ]
         return describe_key(self.selection.key, key) or f"row {self.rows + row + 1:,}"
+
+
+def _readers(selection: Selection) -> list[NumberReader | CategoryReader]:
+    room, maybe = Room(), (*selection.categories, *selection.unsure)
+    readers: list[NumberReader | CategoryReader] = [
+        CategoryReader(c.name, c in selection.categories, room)
+        if c in maybe
+        else NumberReader(c.name)
+        for c in selection.features
+    ]
+    return readers + ([NumberReader(selection.weight.name)] if selection.weight else [])
 
 
 def describe_key(columns: Sequence[Column], values: Sequence[Any]) -> str:

@@ -77,7 +77,7 @@ class LabelColumn:
         size = len(self.selection.key)
 
         def batches() -> Iterator[list[Values]]:
-            for columns, codes in extract.labelled(labels):
+            for columns, codes, _ in extract.labelled(labels):
                 yield [*columns[:size], ids_of(part_of(codes), ids)]
 
         self._add(source)

@@ -1,18 +1,22 @@
 """The columns of a result: tables of Shoal's own, and the views on them that users read.
 
-    labels_<token>    c0.. (the carried columns), part, and core if the method marks it
-    clusters_<token>  part, cluster, c0.. (the group), f0.. (the figures), position
+    labels_<token>    c0.. (the carried columns), part, and core or the method's measures
+    clusters_<token>  part, cluster, c0.. (the group), m0.. (modes), f0.. (figures), position
     tree_<token>      node, parent, height, size, cluster; only for a hierarchy
+    medoids_<token>   part, c0.. (the key); only for medoids
+    model_<token>     see `model_table.py`
 
-The tables name their columns by number, so that no user's name can clash with them. `position`
+The tables name users' columns by number, so that no name can clash with Shoal's. `position`
 is `ids.position_of` in little-endian float64, for pairing clusters on the next run.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from shoal.engine.arrays import Array
+import numpy as np
+
+from shoal.engine.arrays import Array, Ints
 from shoal.engine.errors import InputError
 from shoal.engine.labels import SKIPPED, Labels
 from shoal.storage.catalog import Catalog
@@ -20,10 +24,14 @@ from shoal.storage.database import Database
 from shoal.storage.names import Name, quote
 from shoal.storage.tables import Column, Selection, Sort
 
+if TYPE_CHECKING:
+    from shoal.storage.extract import Extract
+
 CLUSTERS_SUFFIX = "_clusters"
 
 _COUNTS = ("size", "core_rows", "locations")
-_CORNERS = {"centre": "centre", "low": "min", "high": "max"}
+_CORNERS = (("centre", "centre"), ("low", "min"), ("high", "max"))
+_MODELS_FIGURES = ("cost", "silhouette", "weight", "component")
 _MOST_LISTED_FEATURES = 250  # a PostgreSQL row holds about a thousand floats
 _MOST_PREFIX_BYTES = 56
 
@@ -32,48 +40,77 @@ class Tables(NamedTuple):
     labels: Name
     clusters: Name
     tree: Name
+    medoids: Name
+    model: Name
 
     @classmethod
     def of_result(cls, catalog: Catalog, token: str) -> "Tables":
         return cls(*(catalog.own_name(f"{table}_{token}") for table in cls._fields))
 
-    @classmethod
-    def views(cls, name: Name) -> "Tables":
-        return cls(*(Name(name.schema, name.name + end) for end in ("", CLUSTERS_SUFFIX, "_tree")))
+
+def view_names(name: Name) -> list[Name]:
+    """Of the views on the first three `Tables`."""
+    return [Name(name.schema, name.name + end) for end in ("", CLUSTERS_SUFFIX, "_tree")]
 
 
 class Figure(NamedTuple):
-    """A column of `<name>_clusters`, and where a summary's records have it."""
+    """A column of `<name>_clusters`, and where the summary or the method's figures have it."""
 
     name: str
     sort: Sort
     field: str
-    features: int | slice | None = None
+    features: int | slice | Ints | None = None
 
-    def values(self, records: Array) -> Array:
-        values = records[self.field]
-        return values if self.features is None else values[:, self.features]
+    def values(self, fields: Mapping[str, Array]) -> Array:
+        values = fields[self.field]
+        values = values if self.features is None else values[:, self.features]
+        return values.astype(np.int64) if self.sort is Sort.INTEGER else values
 
 
-def figures(features: Sequence[Column], widths: Sequence[int], has_flags: bool) -> list[Figure]:
-    spans = list(_spans(features, widths))
+def figures(extract: "Extract", labels: Labels) -> list[Figure]:
+    features = extract.selection.features
+    spans = list(_spans(features, extract.widths))
+    spans = [span for span, c in zip(spans, features, strict=True) if c not in extract.categories]
     if len(spans) > _MOST_LISTED_FEATURES:
-        spans = [("features", Sort.VECTOR, slice(None))]
-    return [Figure(name, Sort.INTEGER, name) for name in _COUNTS[: None if has_flags else 1]] + [
-        Figure(f"{prefix}_{suffix}", sort, field, span)
-        for prefix, sort, span in spans
-        for field, suffix in _CORNERS.items()
+        axes = np.flatnonzero([column not in extract.categories for column in features])
+        spans = [("features", Sort.VECTOR, axes if extract.categories else slice(None))]
+    own = [name for name in (labels.figures.places if labels.figures else ()) if name != "modes"]
+    return [
+        *(Figure(name, Sort.INTEGER, name) for name in _COUNTS[: None if labels.has_flags else 1]),
+        *(
+            Figure(f"{p}_{end}", sort, field, at)
+            for p, sort, at in spans
+            for field, end in _CORNERS
+        ),
+        *(Figure(name, Sort.INTEGER if name == "component" else Sort.REAL, name) for name in own),
     ]
+
+
+def measure_columns(labels: Labels) -> list[Column]:
+    places = labels.measures.places if labels.measures else {}
+    return [
+        Column(n, Sort.VECTOR if isinstance(at, slice) else Sort.REAL) for n, at in places.items()
+    ]
+
+
+def medoid_key(selection: Selection) -> tuple[Column, ...]:
+    """The first of the carried columns, which tell a row."""
+    return selection.key or selection.features
+
+
+def _prefix(column: Column, number: int) -> str:
+    encoded = column.name.encode()
+    if len(encoded) <= _MOST_PREFIX_BYTES:
+        return column.name
+    return encoded[: _MOST_PREFIX_BYTES - 4].decode(errors="ignore") + f"~{number}"
 
 
 def _spans(
     features: Sequence[Column], widths: Sequence[int]
-) -> Iterator[tuple[str, Sort, int | slice]]:
+) -> Iterator[tuple[str, Sort, int | slice | Ints]]:
     start = 0
     for number, (column, width) in enumerate(zip(features, widths, strict=True), 1):
-        prefix, encoded = column.name, column.name.encode()
-        if len(encoded) > _MOST_PREFIX_BYTES:
-            prefix = encoded[: _MOST_PREFIX_BYTES - 4].decode(errors="ignore") + f"~{number}"
+        prefix = _prefix(column, number)
         if width > 1:
             yield prefix, Sort.VECTOR, slice(start, start + width)
         else:
@@ -81,58 +118,72 @@ def _spans(
         start += width
 
 
-def check_names(store: Database, selection: Selection) -> None:
-    """Refuse carried columns that the views could not name."""
-    summary = [
-        each.name for each in figures(selection.features, [1] * len(selection.features), True)
-    ]
-    for columns, taken in ((selection.carried, ["cluster", "core"]), (selection.groups, summary)):
-        names = set(map(store.same_name, taken))
-        for column in columns:
-            store.check_length(column.name)
-            if store.same_name(column.name) in names:
-                role = "key column" if column in selection.key else "column"
-                raise InputError(
-                    f"the {role} {column.name!r} is named like a column of the result; "
-                    "cluster a view that renames it"
-                )
-            names.add(store.same_name(column.name))
+def check_names(store: Database, selection: Selection, adds: Sequence[str]) -> None:
+    """Refuse carried columns that the views could not name, beside those that a method adds."""
+    ends = [end for _, end in _CORNERS] + ["mode"]
+    summary = [f"{column.name}_{end}" for column in selection.features for end in ends]
+    summary += _COUNTS if "core" in adds else ["size", *_MODELS_FIGURES * bool(adds)]
+    check_carried(store, selection.carried, selection, ["cluster", *adds])
+    check_carried(store, selection.groups, selection, summary)
+
+
+def check_carried(
+    store: Database, columns: Sequence[Column], selection: Selection, taken: Sequence[str]
+) -> None:
+    names = set(map(store.same_name, taken))
+    for column in columns:
+        store.check_length(column.name)
+        if store.same_name(column.name) in names:
+            role = "key column" if column in selection.key else "column"
+            raise InputError(
+                f"the {role} {column.name!r} is named like a column of the result; "
+                "cluster a view that renames it"
+            )
+        names.add(store.same_name(column.name))
 
 
 def numbered(columns: Sequence[Column]) -> list[Column]:
     return [replace(column, name=f"c{place}") for place, column in enumerate(columns)]
 
 
-def selects(
-    selection: Selection, widths: Sequence[int], tables: Tables, labels: Labels
-) -> list[str]:
+def selects(store: Database, extract: "Extract", tables: Tables, labels: Labels) -> list[str]:
     """The definitions of a result's views, in the order of `Tables`."""
     tree = (
         "SELECT node, nullif(parent, -1) AS parent, height, size, "
         f"nullif(cluster, {SKIPPED}) AS cluster FROM {tables.tree.sql}"
     )
     return [
-        _labels_view(selection, tables, labels.has_flags),
-        _clusters_view(selection, figures(selection.features, widths, labels.has_flags), tables),
+        _labels_view(extract.selection, tables, labels),
+        _clusters_view(store, extract, tables, labels),
         *([] if labels.tree is None else [tree]),
     ]
 
 
-def _labels_view(selection: Selection, tables: Tables, has_flags: bool) -> str:
+def _labels_view(selection: Selection, tables: Tables, labels: Labels) -> str:
     """Kept columns come last, so that adding one leaves users' views on the result valid."""
     fields = [f"l.c{place} AS {quote(c.name)}" for place, c in enumerate(selection.carried)]
     leading = len(selection.carried) - selection.kept
+    added = ["core"] * labels.has_flags + [column.name for column in measure_columns(labels)]
     fields[leading:leading] = [
         f"coalesce(c.cluster, nullif(l.part, {SKIPPED})) AS cluster",
-        f"CASE WHEN l.part <> {SKIPPED} THEN l.core END AS core",
-    ][: 1 + has_flags]
+        *(f"CASE WHEN l.part <> {SKIPPED} THEN l.{name} END AS {name}" for name in added),
+    ]
     return (
         f"SELECT {', '.join(fields)} FROM {tables.labels.sql} AS l "
         f"LEFT JOIN {tables.clusters.sql} AS c ON c.part = l.part"
     )
 
 
-def _clusters_view(selection: Selection, shown: list[Figure], tables: Tables) -> str:
-    groups = [f"c{place} AS {quote(c.name)}" for place, c in enumerate(selection.groups)]
-    fields = ["cluster", *groups, *(f"f{i} AS {quote(each.name)}" for i, each in enumerate(shown))]
-    return f"SELECT {', '.join(fields)} FROM {tables.clusters.sql}"
+def _clusters_view(store: Database, extract: "Extract", tables: Tables, labels: Labels) -> str:
+    selection, source = extract.selection, f"{tables.clusters.sql} AS c"
+    groups = [f"c.c{place} AS {quote(c.name)}" for place, c in enumerate(selection.groups)]
+    shown = [f"f{i} AS {quote(each.name)}" for i, each in enumerate(figures(extract, labels))]
+    for place, column in reversed(list(enumerate(extract.categories))):
+        typed, name = extract.category_types[column], f"{_prefix(column, place + 1)}_mode"
+        mode = f"m{place}" if typed.is_loose else store.cast(f"m{place}", typed)
+        shown.insert(1, f"{mode} AS {quote(name)}")
+    if labels.has_medoids:
+        source += f" LEFT JOIN {tables.medoids.sql} AS m ON m.part = c.part"
+        key = enumerate(medoid_key(selection))
+        shown[1:1] = [f"m.c{i} AS {quote('medoid_' + _prefix(c, i + 1))}" for i, c in key]
+    return f"SELECT {', '.join(['cluster', *groups, *shown])} FROM {source}"

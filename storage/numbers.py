@@ -12,12 +12,12 @@ import numpy as np
 from shoal.engine.arrays import Array, Floats
 from shoal.engine.errors import BadValue
 
-_DECIMAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII)
+DECIMAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII)
 _DECIMAL_CHARACTERS = re.compile(r"[-+.\deE ,]*", re.ASCII)
 _DATE = re.compile(r"\d{4}-\d\d-\d\d", re.ASCII)
 _TIME = re.compile(r"(\d\d?):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?", re.ASCII)
 _COMMAS = re.compile(r"[+-]?[\d.]+(,\d+)+(\.\d+)?", re.ASCII)
-_MISSING = re.compile(r"([+-]?(nan|inf|infinity))?")
+MISSING = re.compile(r"([+-]?(nan|inf|infinity))?")
 _TRUTHS = {"true": 1.0, "t": 1.0, "false": 0.0, "f": 0.0}
 _BRACKETS = ("[]", "{}")
 
@@ -33,7 +33,7 @@ class NumberReader:
     def read(self, values: Array | list[Any]) -> Floats:
         """[row, width], with NaN for what is missing."""
         if isinstance(values, list):
-            plain = _plain_numbers(values)
+            plain = plain_numbers(values)
             if plain is None or self.width > 1 or self._kind not in (None, "numbers"):
                 return self._one_by_one(values)
             values, self._kind = plain, "numbers"
@@ -71,7 +71,7 @@ class NumberReader:
             raise BadValue(self.column, row, value, problem)
 
 
-def _plain_numbers(values: list[Any]) -> Floats | None:
+def plain_numbers(values: list[Any]) -> Floats | None:
     """The quick way, for a list of nothing but numbers, or nothing but numbers as text."""
     with suppress(TypeError):
         return np.frombuffer(array("d", values))
@@ -99,7 +99,7 @@ def _parse(value: Any) -> tuple[str, list[float]]:
 
 
 def _elements(values: list[Any]) -> list[float]:
-    plain = _plain_numbers(values)
+    plain = plain_numbers(values)
     if plain is not None:
         return plain.tolist()  # type: ignore[no-any-return]
     parsed = [_parse(None if str(v).strip().lower() == "null" else v)[1] for v in values]
@@ -110,11 +110,11 @@ def _elements(values: list[Any]) -> list[float]:
 
 def _parse_text(text: str) -> tuple[str, list[float]]:
     word = text.lower()
-    if _DECIMAL.fullmatch(word):
+    if DECIMAL.fullmatch(word):
         if math.isinf(float(word)):
             raise ValueError("it is outside the range of a float")
         return "numbers", [float(word)]
-    if _MISSING.fullmatch(word):
+    if MISSING.fullmatch(word):
         return "", []
     if word in _TRUTHS:
         return "numbers", [_TRUTHS[word]]

@@ -5,7 +5,8 @@ Every page:
     0   8  checksum: XXH3-64 of all that follows, seeded with the id of the index
     8   4  "SHPG"
     12  2  format version
-    14  2  kind: 0 for rows, 1 for a node of the directory, 2 for a page of the locator
+    14  2  kind: 0 for rows, 1 for a node of the directory, 2 for a page of the locator,
+           3 for a record of a model
     16  8  the page's own id, which shows up a misplaced page
     24     the body
 
@@ -16,7 +17,8 @@ The body of a page of n rows with d axes, column after column:
     6   2  d
     8      n row ids (int64); n points (d float64 each); n weights (float64), if any
 
-The other bodies are described in `index/`, each with its kind of directory or with the locator.
+The other bodies are described in `index/`, each with its kind of directory or with the locator,
+and in `model_table.py`.
 """
 
 import struct
@@ -43,9 +45,15 @@ class Kind(IntEnum):
     ROWS = 0
     NODE = 1
     LOCATOR = 2
+    MODEL = 3
 
 
-_NOUNS = {Kind.ROWS: "page", Kind.NODE: "directory page", Kind.LOCATOR: "locator page"}
+_NOUNS = {
+    Kind.ROWS: "page",
+    Kind.NODE: "directory page",
+    Kind.LOCATOR: "locator page",
+    Kind.MODEL: "model page",
+}
 
 
 class DamagedPage(ShoalError):

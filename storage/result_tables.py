@@ -14,8 +14,8 @@ from shoal.engine.summary import record_type
 from shoal.engine.workspace import Workspace
 from shoal.storage.catalog import Basis
 from shoal.storage.database import Database
-from shoal.storage.extract import Extract, not_unique
-from shoal.storage.layout import Tables, figures, numbered
+from shoal.storage.extract import Carried, Extract, not_unique
+from shoal.storage.layout import Tables, figures, measure_columns, medoid_key, numbered
 from shoal.storage.tables import Column, Sort, Values, take
 
 
@@ -41,30 +41,35 @@ class ResultWriter:
 
     def write_labels(self) -> None:
         """Building the index is also what proves the key unique."""
-        extract, progress, is_small = (
-            self.extract,
-            self.workspace.progress,
-            self.labels.parts < 2**31,
-        )
-        width = len(extract.columns) + 1 + self.labels.has_flags
+        extract, progress, labels = self.extract, self.workspace.progress, self.labels
+        is_small = labels.parts < 2**31
         part = Column("part", Sort.SMALL_INTEGER if is_small else Sort.INTEGER)
+        width = len(medoid_key(extract.selection))
+        medoids: Spool[Carried] = Spool(self.workspace)
 
         def batches() -> Iterator[list[Values]]:
             progress.stage("Writing labels", extract.rows)
-            for columns, codes in extract.labelled(self.labels):
+            for columns, codes, measures in extract.labelled(labels):
                 parts = part_of(codes).astype("i4" if is_small else "i8")
-                yield [*columns, parts, is_core(codes)][:width]
+                yield [*columns, parts, *([is_core(codes)] if labels.has_flags else measures)]
+                if labels.has_medoids and len(rows := np.flatnonzero(is_core(codes))):
+                    medoids.append(Carried([take(c, rows) for c in (parts, *columns[:width])]))
                 progress.advance(len(codes))
             progress.stage("Publishing")
 
-        key = extract.selection.key
-        columns = [*numbered(extract.columns), part, Column("core", Sort.BOOLEAN)][:width]
+        key, carried = extract.selection.key, numbered(extract.columns)
+        added = [Column("core", Sort.BOOLEAN)] if labels.has_flags else measure_columns(labels)
         repeated = self.store.load(
-            self.workspace, self.tables.labels, columns, batches(),
+            self.workspace, self.tables.labels, [*carried, part, *added], batches(),
             key=len(key), ascends=extract.key_ascends,
         )  # fmt: skip
         if repeated is not None:
             raise not_unique(key, repeated)
+        if labels.has_medoids:
+            blocks = (block.columns for block in medoids)
+            self.store.load(
+                self.workspace, self.tables.medoids, [part, *carried[:width]], blocks, key=1
+            )
 
     def pair(self, numbering: Numbering, old: Basis, old_tables: Tables) -> None:
         """Let the written clusters take over the ids of an earlier result's."""
@@ -76,15 +81,18 @@ class ResultWriter:
 
     def write_clusters(self, records: Spool[Array], ids: Vector) -> None:
         selection = self.extract.selection
-        shown = figures(selection.features, self.extract.widths, self.labels.has_flags)
+        shown = figures(self.extract, self.labels)
         places = [selection.carried.index(column) for column in selection.groups]
 
         def batches() -> Iterator[list[Values]]:
             for batch, groups in self._with_groups(records, places):
                 position = position_of(batch).astype("<f8", order="C")
+                fields = {name: batch[name] for name in batch.dtype.names or ()}
+                if extras := self.labels.figures:
+                    fields |= extras.split(extras.values.take(batch["part"]))
                 yield [
-                    batch["part"], ids.take(batch["part"]), *groups,
-                    *(figure.values(batch) for figure in shown),
+                    batch["part"], ids.take(batch["part"]), *groups, *self._modes(fields),
+                    *(figure.values(fields) for figure in shown),
                     position.view(f"V{position[0].nbytes}").ravel(),
                 ]  # fmt: skip
 
@@ -92,12 +100,20 @@ class ResultWriter:
             Column("part", Sort.INTEGER),
             Column("cluster", Sort.INTEGER),
             *numbered([self.extract.columns[place] for place in places]),
+            *(Column(f"m{place}", Sort.ANY) for place in range(len(self.extract.categories))),
             *(Column(f"f{place}", figure.sort) for place, figure in enumerate(shown)),
             Column("position", Sort.BLOB),
         ]
         self.store.load(
             self.workspace, self.tables.clusters, columns, batches(), key=1, ascends=not places
         )
+
+    def _modes(self, fields: dict[str, Array]) -> Iterator[Values]:
+        features, axes = self.extract.selection.features, np.cumsum([0, *self.extract.widths])
+        for column, reader in self.extract.categories.items():
+            yield list(
+                map(reader.original, fields["modes"][:, axes[features.index(column)]].tolist())
+            )
 
     def write_tree(self, ids: Vector) -> None:
         if (tree := self.labels.tree) is None:
@@ -109,15 +125,15 @@ class ResultWriter:
             "size": Sort.REAL,
         }
         columns = [Column(*each) for each in (sorts | {"cluster": Sort.INTEGER}).items()]
-        batch = [
-            np.arange(len(tree)),
-            tree["parent"],
-            tree["height"],
-            tree["size"],
-            ids_of(tree["part"], ids),
-        ]
-        batches: list[list[Values]] = [list(batch)] if len(tree) else []
-        self.store.load(self.workspace, self.tables.tree, columns, batches, key=1, ascends=True)
+
+        def batches() -> Iterator[list[Values]]:
+            start = 0
+            for nodes in rebatched(tree, self._batch_rows):
+                fields = (nodes[name] for name in ("parent", "height", "size"))
+                yield [np.arange(start, start + len(nodes)), *fields, ids_of(nodes["part"], ids)]
+                start += len(nodes)
+
+        self.store.load(self.workspace, self.tables.tree, columns, batches(), key=1, ascends=True)
 
     def _same(self, names: Sequence[str], others: Sequence[str]) -> bool:
         return list(map(self.store.same_name, names)) == list(map(self.store.same_name, others))

@@ -1,18 +1,23 @@
 """`access.Source` for rows in any order, and for rows that come from an index's pages."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 import numpy as np
 
 from shoal.engine.access import Box, Buckets, Pages, Rows, bounds, joined
-from shoal.engine.arrays import Floats, Ints
+from shoal.engine.arrays import Array, Floats, Ints
+from shoal.engine.blocks import Block
+from shoal.engine.distinct import number_groups
 from shoal.engine.errors import InputError
 from shoal.engine.features import Space
+from shoal.engine.grouping import Keyed
+from shoal.engine.labels import NOISE
 from shoal.engine.metrics import Chebyshev
 from shoal.engine.probes import Probes
 from shoal.engine.shuffle import scatter
+from shoal.engine.slabs import slab_of
 from shoal.engine.spill import Spool, Vector
 from shoal.engine.workspace import Workspace
 from shoal.storage import paging
@@ -24,7 +29,6 @@ from shoal.storage.paging import PageLimits
 
 _BYTES_PER_BUCKET = 400
 _MOST_PAIRS = 1 << 18
-_SPARE_BYTES = 48 << 20  # of what a process may use beyond its budget
 
 
 @dataclass
@@ -35,6 +39,24 @@ class LooseRows:
     space: Space
     rows: int
     blocks: Callable[[], Iterable[Rows]]
+    keyed_blocks: Callable[[], Iterable[Keyed]] | None = field(default=None, kw_only=True)
+
+    @classmethod
+    def of_blocks(
+        cls, workspace: Workspace, space: Space, blocks: Iterable[Block], rows: int
+    ) -> "LooseRows":
+        """`blocks` may be scanned again and again."""
+        return cls(workspace, space, rows, lambda: prepared(workspace, space, lambda: blocks, rows))
+
+    def with_anchors(self, blocks: Iterable[Block], anchors: Spool[Block]) -> "LooseRows":
+        """These rows, from their blocks, and the anchors, as `predicting.by_anchors` wants them."""
+
+        def both() -> Iterator[Block]:
+            yield from (replace(b, weights=np.full(len(b), float(NOISE))) for b in blocks)
+            yield from anchors
+
+        workspace, space, rows = self.workspace, self.space, self.rows + anchors.rows
+        return LooseRows(workspace, space, rows, lambda: prepared(workspace, space, both, rows))
 
     @property
     def bucket_rows(self) -> int:
@@ -101,8 +123,14 @@ class LooseRows:
             yield np.column_stack([found.queries + start, found.items])
             start += step
 
-    def like(self, rows: Rows) -> "LooseRows":
-        return LooseRows(self.workspace, self.space, len(rows.points), lambda: [rows])
+    def keyed(self) -> Iterator[Keyed]:
+        """Rows that are no table's have their positions for keys."""
+        if self.keyed_blocks is None:
+            return ((slab_of(rows, rows.numbers), None) for rows in self.scan())
+        return iter(self.keyed_blocks())
+
+    def like(self, space: Space, rows: int, blocks: Callable[[], Iterable[Rows]]) -> "LooseRows":
+        return LooseRows(self.workspace, space, rows, blocks)
 
     def _spooled(self) -> Spool[Floats]:
         return Spool.of(self.workspace, map(paging.packed, self.scan()))
@@ -111,7 +139,7 @@ class LooseRows:
         return BufferPool(ScratchStore(self.workspace), self.workspace.pool_bytes)
 
     def _afford(self, size: int) -> None:
-        if size > self.workspace.work_bytes + _SPARE_BYTES:
+        if not self.workspace.affords(size):
             raise InputError("the buckets do not fit in memory; raise --bucket-size or --memory")
 
 
@@ -150,6 +178,20 @@ class PackedRows(LooseRows):
         blocks, count = self.scan(), 1 << max(0, (rows // self.largest_block).bit_length() - 1)
         while run := list(islice(blocks, count)):
             yield run
+
+
+def prepared(
+    workspace: Workspace, space: Space, scan: Callable[[], Iterable[Block]], rows: int
+) -> Iterator[Rows]:
+    def digests() -> Iterator[Array]:
+        return (block.groups for block in scan() if block.groups is not None)
+
+    groups, start = number_groups(workspace, digests, rows) if space.grouped else None, 0
+    for block in scan():
+        yield space.prepare(
+            block, start, None if groups is None else groups.read(start, len(block))
+        )
+        start += len(block)
 
 
 def clipped(leaves: Node, extent: Box) -> tuple[Floats, Floats]:

@@ -29,6 +29,7 @@ class Column:
     sort: Sort
     type: str | None = None  # PostgreSQL's name for it, or SQLite's affinity
     is_loose: bool = field(default=False, kw_only=True)  # its values come as Python objects
+    mark: str | None = field(default=None, kw_only=True)  # to leave on it; see `column_mark`
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,9 @@ class Selection:
     features: tuple[Column, ...]
     weight: Column | None
     where: str | None
+    categories: tuple[Column, ...] = ()  # among the features
+    unsure: tuple[Column, ...] = ()  # those whose values will tell
+    verbatim: tuple[Column, ...] = ()  # those of either kind whose numbers must come as text
 
     @property
     def numeric(self) -> tuple[Column, ...]:
@@ -82,6 +86,8 @@ class Encoded(Protocol):
 
     def integers(self) -> Ints: ...
 
+    def payloads(self) -> list[bytes]: ...
+
 
 Values = Array | list[Any] | Encoded  # one column of a block of rows
 
@@ -96,6 +102,11 @@ class Batch(NamedTuple):
 
 def as_list(values: Values) -> list[Any]:
     return values if isinstance(values, list) else values.tolist()
+
+
+def text_of(value: Any) -> str:
+    """Binary data is spelled as PostgreSQL spells it."""
+    return "\\x" + value.hex() if isinstance(value, bytes) else str(value)
 
 
 def as_integers(values: Values) -> Ints:

@@ -1,32 +1,37 @@
 """The views that users read: whose they are, swapping them to a new result, and dropping them."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from shoal.engine.errors import InputError
+from shoal.engine.errors import InputError, ShoalError
 from shoal.storage.catalog import Catalog, Entry
-from shoal.storage.layout import Tables
+from shoal.storage.layout import Tables, view_names
 from shoal.storage.names import Name
-from shoal.storage.tables import Column, Table
+from shoal.storage.tables import Column, Sort, Table
 
 
 def in_the_way(catalog: Catalog, name: Name, has_tree: bool, *, overwrite: bool) -> list[Table]:
     """The user's relations that a result of this name would replace. Refuses unless allowed to."""
     store, entry = catalog.database, catalog.entry(name)
-    wanted = Tables.views(name)[: 2 + has_tree]
+    wanted = view_names(name)[: 2 + has_tree]
     found = [store.find(view) for view in wanted if view not in _own(catalog, entry)]
     for table in filter(None, found):
-        for other in catalog.entries():
-            if table.name in Tables.views(other.name) and table.name in _own(catalog, other):
-                raise InputError(
-                    f"{table.name} belongs to the clustering {other.name}; choose another name"
-                )
-        if not overwrite:
-            raise InputError(
-                f"the {table.kind} {table.name} exists and Shoal did not create it; "
-                "choose another name, or replace it with --overwrite"
-            )
+        check_replaceable(catalog, table, overwrite=overwrite)
     return list(filter(None, found))
+
+
+def check_replaceable(catalog: Catalog, table: Table, *, overwrite: bool) -> None:
+    for other in catalog.entries():
+        if table.name in view_names(other.name) and table.name in _own(catalog, other):
+            raise InputError(
+                f"{table.name} belongs to the clustering {other.name}; choose another name"
+            )
+    if not overwrite:
+        raise InputError(
+            f"the {table.kind} {table.name} exists and Shoal did not create it; "
+            "choose another name, or replace it with --overwrite"
+        )
 
 
 def swap(
@@ -44,9 +49,9 @@ def swap(
         for table in replaced:
             with store.keeping_views():
                 store.run(f"DROP {table.kind} {table.name.sql}")
-        for view in set(_own(catalog, previous)) & set(Tables.views(name)[len(selects) :]):
+        for view in set(_own(catalog, previous)) & set(view_names(name)[len(selects) :]):
             store.run(f"DROP VIEW {view.sql}")
-        for view, select in zip(Tables.views(name), selects, strict=False):
+        for view, select in zip(view_names(name), selects, strict=False):
             store.replace_view(view, select)
         _drop_results(catalog, previous.results - kept if previous else [])
 
@@ -71,7 +76,7 @@ def drop(catalog: Catalog, entries: list[Entry]) -> None:
 
 def largest_clusters(catalog: Catalog, entry: Entry, limit: int | None) -> list[dict[str, Any]]:
     """Rows of `<name>_clusters`, by falling size."""
-    view = Tables.views(entry.name).clusters
+    view = view_names(entry.name)[1]
     if view not in _own(catalog, entry):
         raise InputError(f"the view {view} was dropped or replaced; refresh the clustering")
     first = "" if limit is None else f" LIMIT {limit:d}"
@@ -80,6 +85,18 @@ def largest_clusters(catalog: Catalog, entry: Entry, limit: int | None) -> list[
     )
     names = [column[0] for column in cursor.description]
     return [dict(zip(names, row, strict=True)) for row in cursor]
+
+
+def as_stored(catalog: Catalog, entry: Entry) -> dict[int, Sequence[Any]]:
+    """By id, each cluster's group and then its modes: in PostgreSQL, as text."""
+    store = catalog.database
+    table = store.find(Tables.of_result(catalog, entry.result).clusters)
+    if table is None:
+        raise ShoalError(f"{entry.name} was refreshed meanwhile; try again")
+    names = [column.name for column in table.columns if re.fullmatch(r"[cm]\d+", column.name)]
+    fields = ["cluster", *(store.cast(name, Column(name, Sort.TEXT, "text")) for name in names)]
+    rows = store.run(f"SELECT {', '.join(fields)} FROM {table.name.sql}")
+    return {row[0]: row[1:] for row in rows}
 
 
 def shows_key(catalog: Catalog, entry: Entry | None, key: Sequence[Column]) -> bool:
@@ -92,7 +109,7 @@ def _own(catalog: Catalog, entry: Entry | None) -> list[Name]:
     """A clustering's views, as far as they are still the ones that Shoal made."""
     if entry is None:
         return []
-    pairs = zip(Tables.views(entry.name), Tables.of_result(catalog, entry.result), strict=True)
+    pairs = zip(view_names(entry.name), Tables.of_result(catalog, entry.result), strict=False)
     return [view for view, table in pairs if catalog.database.view_reads(view, table)]
 
 

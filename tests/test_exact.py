@@ -14,6 +14,7 @@ from shoal.engine.features import Space
 from shoal.engine.ids import Numbering
 from shoal.engine.labels import is_core, part_of
 from shoal.engine.summary import summarise
+from shoal.engine.task import Task
 from shoal.engine.workspace import Workspace
 from shoal.storage.paging import PageLimits, scratch_pages
 from tests import oracle
@@ -37,7 +38,7 @@ def through_pages(X, eps, m, metric, p, weights, groups, page, memory, threads):
         rows = [space.prepare(block, 0, groups)]
         pages = scratch_pages(workspace, rows, len(X), space.axes, limits)
         source = SimpleNamespace(rows=len(X), pages=lambda _: pages)
-        labels = algorithm.label(workspace, space, source, locations=True)
+        labels = algorithm.label(Task(workspace, space, source, in_full=True))
         records = summarise(workspace, space, [block], labels).records
         ids = Numbering(workspace, records, labels.parts, 0).finish().read(0, labels.parts)
         codes = labels.codes.read(0, len(X))

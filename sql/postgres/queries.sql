@@ -188,3 +188,11 @@ BEGIN
     END IF;
     RETURN NULL;
 END
+
+-- name: number
+-- Reads the text {value} as a run would, in the expression that `show --sql` prints.
+CASE WHEN {value} ~ '^\s*\d\d\d\d-.*:.*([zZ+-]|UTC)' THEN date_part('epoch', {value}::timestamptz)
+     WHEN {value} ~ '^\s*\d\d\d\d-' THEN date_part('epoch', {value}::timestamp)
+     WHEN {value} ~ ':' THEN date_part('epoch', {value}::interval)
+     WHEN {value} ~* '^\s*(t|true|f|false)\s*$' THEN {value}::bool::int
+     ELSE nullif(btrim({value}), '')::float8 END

@@ -25,3 +25,18 @@ FROM sqlite_master WHERE type = 'table' AND name = :name AND rootpage > 0;
 
 -- name: unique_indexes
 SELECT origin FROM pragma_index_list(:name) WHERE "unique";
+
+-- name: plain_number
+-- These read {value} as a run would, in the expression that `show --sql` prints. Comparing with a
+-- cast converts text only if all of it is a number.
+CASE WHEN CAST({value} AS REAL) = {value} AND abs(CAST({value} AS REAL)) < 9e999 THEN CAST({value} AS REAL) END
+
+-- name: number
+CASE WHEN CAST({value} AS REAL) = {value} AND abs(CAST({value} AS REAL)) < 9e999 THEN CAST({value} AS REAL)
+     WHEN trim({value}) GLOB '????-??-??*' THEN round((julianday(trim({value})) - 2440587.5) * 86400, 3)
+     WHEN {value} GLOB '*:??*' THEN round((julianday('1970-01-01 ' || printf('%02d', {value}) || substr({value}, instr({value}, ':'))) - 2440587.5) * 86400, 3)
+     WHEN lower(trim({value})) IN ('true', 't') THEN 1.0 WHEN lower(trim({value})) IN ('false', 'f') THEN 0.0 END
+
+-- name: category
+CASE WHEN CAST({value} AS NUMERIC) = {value} AND trim({value}) NOT GLOB '0[0-9]*' THEN CAST({value} AS NUMERIC)
+     WHEN typeof({value}) = 'text' THEN nullif(trim({value}), '') ELSE {value} END COLLATE BINARY

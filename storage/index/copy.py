@@ -16,7 +16,7 @@ from shoal.engine.shuffle import scatter, sort_pairs
 from shoal.engine.spill import Spool, Vector, rebatched
 from shoal.engine.workspace import Workspace
 from shoal.storage.catalog import Catalog
-from shoal.storage.extract import Extract
+from shoal.storage.extract import Extract, Labelled
 from shoal.storage.index.directory import MOST_AXES, Node
 from shoal.storage.index.stored import StoredIndex, Tables
 from shoal.storage.page_format import DamagedPage, Kind
@@ -82,13 +82,32 @@ class IndexCopy(Extract):
     def source(self, space: Space) -> PackedRows:
         is_grid = self.state.kind == "gridfile" and len(self.state.axes) == space.axes
         stored = (self.state.capacity, self.leaves, self.sizes) if is_grid else None
-        blocks = partial(self.prepared, space)
-        return PackedRows(self._workspace, space, self.state.rows, blocks, self._largest, stored)
+        blocks, keyed = partial(self.prepared, space), partial(self.keyed, space)
+        return PackedRows(
+            self._workspace, space, self.state.rows, blocks, self._largest, stored,
+            keyed_blocks=keyed,
+        )  # fmt: skip
 
-    def labelled(self, labels: Labels) -> Iterator[tuple[list[Values], Ints]]:
+    def _key_words(self) -> Iterator[Ints]:
+        if self._keys is None:
+            return iter(self.ids)
+        by_id = Vector(self._workspace, self.state.next_id)
+        pairs = (
+            np.column_stack([block.values[:, 0].astype(np.int64), words])
+            for block, words in zip(self._keys, self._keys._key_words(), strict=True)
+        )
+        scatter(self._workspace, pairs, by_id)
+        return map(by_id.take, self.ids)
+
+    def labelled(self, labels: Labels) -> Iterator[Labelled]:
         """In the order of an integer key, which makes the result's index cheap to build."""
-        workspace = self._workspace
-        pairs = self._pairs(labels)
+        vectors = [labels.codes, *([labels.measures.values] if labels.measures else [])]
+        for (key, codes), *measures in zip(*map(self._by_key, vectors), strict=True):
+            yield key, codes, [words.view(np.float64) for _, words in measures]
+
+    def _by_key(self, vector: Vector) -> Iterator[tuple[list[Values], Ints]]:
+        """Of a vector with one word for each row, which is never -1."""
+        workspace, pairs = self._workspace, self._pairs(vector)
         if self._keys is None:
             size = getattr(self.columns[0], "size", 8)
             for ids, codes in self._by_id(pairs):
@@ -117,10 +136,10 @@ class IndexCopy(Extract):
             if len(present := np.flatnonzero(codes)):
                 yield present + (first + start), codes[present] - 1
 
-    def _pairs(self, labels: Labels) -> Iterator[Ints]:
+    def _pairs(self, vector: Vector) -> Iterator[Ints]:
         start = 0
         for ids in rebatched(self.ids, self._workspace.block_bytes // 16):
-            yield np.column_stack([ids, labels.codes.read(start, len(ids))])
+            yield np.column_stack([ids, vector.read(start, len(ids)).view(np.int64)])
             start += len(ids)
         yield from (np.column_stack([ids, np.zeros_like(ids)]) for ids in self._skipped)
 

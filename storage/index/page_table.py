@@ -1,6 +1,6 @@
 """Pages as rows of a table in the user's database: (id, data), where id = 4 * page + kind."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -14,7 +14,7 @@ from shoal.storage.page_format import Kind
 from shoal.storage.tables import Column, Sort, Values
 
 COLUMNS = (Column("id", Sort.INTEGER), Column("data", Sort.BLOB))
-_KINDS = 4
+KINDS_OF_PAGE = 4
 _BATCH_BYTES = 1 << 20
 
 
@@ -28,7 +28,7 @@ class PageTable:
         self._size = 0
 
     def load(self, kind: Kind, pages: Sequence[int]) -> list[bytes | None]:
-        ids = [_KINDS * page + kind for page in pages]
+        ids = [KINDS_OF_PAGE * page + kind for page in pages]
         sql = f"SELECT id, data FROM {self._name.sql} WHERE id IN ({','.join(map(str, ids))})"
         stored: dict[int, object] = dict(self._database.blobs(sql) if self._exists else [])
         found = (self._unsaved[each] if each in self._unsaved else stored.get(each) for each in ids)
@@ -39,7 +39,7 @@ class PageTable:
         return self._database.find(self._name) is not None
 
     def save(self, kind: Kind, page: int, data: bytes | None) -> None:
-        self._unsaved[_KINDS * page + kind] = data
+        self._unsaved[KINDS_OF_PAGE * page + kind] = data
         self._size += len(data or b"")
         if self._size > _BATCH_BYTES:
             self.flush()
@@ -56,7 +56,7 @@ class PageTable:
     def listing(self) -> Iterator[tuple[int, int]]:
         """The (kind, page) of every row."""
         for rows in self._database.batches(f"SELECT id FROM {self._name.sql}", 10_000):
-            yield from (divmod(each, _KINDS)[::-1] for (each,) in rows)
+            yield from (divmod(each, KINDS_OF_PAGE)[::-1] for (each,) in rows)
 
 
 class NewPageTable:
@@ -74,7 +74,7 @@ class NewPageTable:
 
     def save(self, kind: Kind, page: int, data: bytes | None) -> None:
         if data is not None:
-            self._unsaved[_KINDS * page + kind] = data
+            self._unsaved[KINDS_OF_PAGE * page + kind] = data
             self._size += len(data)
         if self._size > _BATCH_BYTES:
             self._spool.append(Carried(_batch(self._unsaved)))
@@ -83,6 +83,17 @@ class NewPageTable:
     def batches(self) -> Iterator[list[Values]]:
         yield from (block.columns for block in self._spool)
         yield from [_batch(self._unsaved)] if self._unsaved else []
+
+
+def page_batches(pages: Iterable[tuple[Kind, int, bytes]]) -> Iterator[list[Values]]:
+    """Sealed pages with their kinds and numbers, as batches for `Database.load`."""
+    held, size = {}, 0
+    for kind, page, data in pages:
+        held[KINDS_OF_PAGE * page + kind], size = data, size + len(data)
+        if size > _BATCH_BYTES:
+            yield _batch(held)
+            held, size = {}, 0
+    yield from [_batch(held)] if held else []
 
 
 def _batch(pages: dict[int, bytes]) -> list[Values]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import cast
+from typing import Any, cast
 
 import psycopg
 from psycopg import errors, pq
@@ -11,6 +11,7 @@ from psycopg.sql import quote as literal
 
 from shoal.engine.errors import InputError, ShoalError
 from shoal.engine.workspace import Workspace
+from shoal.sql import statements
 from shoal.storage.change_log import ChangeLog
 from shoal.storage.database import Database, Result, Row, duplicate_key
 from shoal.storage.names import Name, quote, readings, spelled
@@ -18,7 +19,7 @@ from shoal.storage.postgres import writer
 from shoal.storage.postgres.change_log import PostgresChangeLog
 from shoal.storage.postgres.reader import Connection, Reader
 from shoal.storage.postgres.types import PostgresColumn, definition
-from shoal.storage.tables import Batch, Column, Selection, Sort, Table, Values
+from shoal.storage.tables import Batch, Column, Selection, Sort, Table, Values, text_of
 
 _KINDS = {
     "r": "table", "p": "table", "v": "view", "m": "materialized view", "f": "foreign table",
@@ -40,6 +41,7 @@ class PostgresDatabase(Database):
     folds = True
     name_bytes = 63
     differs = "IS DISTINCT FROM"
+    greatest = "greatest"
     temporary_schema = "pg_temp"
     is_remote = True
 
@@ -159,6 +161,34 @@ class PostgresDatabase(Database):
             else:
                 yield from reader.stream(self.connection, workspace.block_bytes)
 
+    def check_same_groups(self, groups: Sequence[Column]) -> None:
+        for column in cast(Sequence[PostgresColumn], groups):
+            if column.is_ranked:
+                raise InputError(
+                    f"groups of the type or collation of {column.name!r} cannot be matched with "
+                    "the model's; cluster a view that casts it to plain text"
+                )
+
+    def as_number(self, column: Column, element: int | None) -> str:
+        typed = cast(PostgresColumn, column)
+        value = typed.as_numbers(quote(column.name))
+        if typed.is_text and element is None:
+            value = statements("postgres")["number"].format(value=value)
+        elif typed.is_text:
+            value = f"translate(nullif(btrim({value}), ''), '[]', '{{}}')::float8[]"
+        if typed.is_vector or element is not None:
+            value = f"({value})[{(element or 0) + 1}]"
+        return f"nullif(nullif(nullif({value}, 'NaN'), 'inf'), '-inf')"
+
+    def as_category(self, column: Column, value: str) -> str:
+        typed = cast(PostgresColumn, column)
+        if typed.is_number:
+            return f"nullif({value}, 'NaN')" if column.sort is Sort.REAL else value
+        return f"nullif(btrim({typed.as_text(value)}), '') COLLATE \"C\""
+
+    def literal(self, column: Column, value: Any) -> str:
+        return f"{literal(None if value is None else text_of(value)).strip()}::{column.type}"
+
     def check_writable(self, result: Name, own: Name) -> None:
         ((role, _, may_add_schemas, is_read_only),) = self.query("session_facts")
         elsewhere = "or keep the result in another database with --store"
@@ -209,6 +239,8 @@ class PostgresDatabase(Database):
         listed = ", ".join(map(definition, columns))
         self.run(f"CREATE TABLE {name.sql} ({listed}) WITH (toast_tuple_target = 8160)")
         for column in columns:
+            if column.mark:
+                self._mark(name, column.name, column.mark)
             if column.sort is Sort.BLOB:
                 self.run(f"ALTER TABLE {name.sql} ALTER {quote(column.name)} SET STORAGE EXTERNAL")
         writer.copy(self.connection, name, columns, batches, is_new=True, run=workspace.map)
@@ -284,7 +316,10 @@ class PostgresDatabase(Database):
 
     def add_column(self, table: Table, name: str, mark: str) -> None:
         self.run(f"ALTER TABLE {table.name.sql} ADD COLUMN {quote(name)} bigint")
-        self.run(f"COMMENT ON COLUMN {table.name.sql}.{quote(name)} IS {literal(mark)}")
+        self._mark(table.name, name, mark)
+
+    def _mark(self, table: Name, column: str, mark: str) -> None:
+        self.run(f"COMMENT ON COLUMN {table.sql}.{quote(column)} IS {literal(mark)}")
 
     def equal_across_types(self, left: str, right: str) -> str:
         return f"{left}::text = {right}::text"

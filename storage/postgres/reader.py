@@ -43,15 +43,21 @@ class Reader:
         self._numeric = cast(Sequence[PostgresColumn], selection.numeric)
         self._groups = cast(Sequence[PostgresColumn], selection.groups)
         self._fields = [_Field(f"{quote(c.name)}::{c.type}", c.oid, c.size) for c in self._carried]
+        maybe = (*selection.categories, *selection.unsure)
+        self._texts = {
+            column for column in self._numeric
+            if column.is_text or column in selection.verbatim
+            or (column in maybe and not column.is_number)
+        }  # fmt: skip
         for column in self._numeric:
-            oid = (
-                _TEXT.oid
-                if column.is_text
-                else _FLOAT.array_oid
-                if column.is_vector
-                else _FLOAT.oid
-            )
-            self._fields.append(_Field(column.as_numbers(), oid, 8 if oid == _FLOAT.oid else -1))
+            name = quote(column.name)
+            if column in self._texts:
+                sql = column.as_text(name) if column in maybe else column.as_numbers(name)
+                self._fields.append(_Field(sql, _TEXT.oid, -1))
+            elif column.is_vector:
+                self._fields.append(_Field(column.as_numbers(name), _FLOAT.array_oid, -1))
+            else:
+                self._fields.append(_Field(column.as_numbers(name), _FLOAT.oid, 8))
         if self._groups:
             identity = " || ',' || ".join(column.as_identity() for column in self._groups)
             self._fields.append(_Field(identity, _TEXT.oid, -1))
@@ -72,7 +78,7 @@ class Reader:
         return (
             self._selection.where is None
             and all(column.size > 0 for column in self._carried)
-            and not any(column.is_text or column.is_vector for column in self._numeric)
+            and not any(column in self._texts or column.is_vector for column in self._numeric)
         )
 
     def stream(self, connection: Connection, size: int) -> Iterator[Batch]:
@@ -132,7 +138,7 @@ class Reader:
 
     def _batch(self, columns: list[Wire]) -> Batch:
         numeric = [
-            values.tolist() if column.is_text else values.vectors() if column.is_vector
+            values.tolist() if column in self._texts else values.vectors() if column.is_vector
             else values.floats()
             for column, values in zip(self._numeric, columns[len(self._carried) :], strict=False)
         ]  # fmt: skip

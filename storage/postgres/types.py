@@ -69,9 +69,23 @@ class PostgresColumn(Column):
     def is_text(self) -> bool:
         return self.base in _TEXTS
 
-    def as_numbers(self) -> str:
+    @property
+    def is_number(self) -> bool:
+        return self.base in (*_NUMBERS, "bool", "money")
+
+    @property
+    def is_ranked(self) -> bool:
+        """Whether `as_identity` means something only within one query."""
+        return not self.is_deterministic or self.base in _UNLIKE_AS_TEXT
+
+    def as_text(self, value: str) -> str:
+        """SQL for text that does not depend on the session's date style or time zone."""
+        if self.base == "timestamptz":
+            return f"((to_json({value} AT TIME ZONE 'UTC') #>> '{{}}') || 'Z')"
+        return f"(to_json({value}) #>> '{{}}')" if self.base in _TIMES else f"{value}::text"
+
+    def as_numbers(self, value: str) -> str:
         """SQL for a float8 that is never NULL, a float8 array, or text for Shoal to parse."""
-        value = quote(self.name)
         if self.is_text:
             return f"nullif({value}::text, 'null')" if "json" in self.base else f"{value}::text"
         if self.is_vector:
@@ -91,13 +105,13 @@ class PostgresColumn(Column):
         same way in both.
         """
         value = quote(self.name)
-        if not self.is_deterministic or self.base in _UNLIKE_AS_TEXT:
+        if self.is_ranked:
             return f"(dense_rank() OVER (ORDER BY {value}))::text"
         if self.base in (*_NUMBERS, "bool"):
             exact = {"numeric": f"trim_scale({value})", "bool": f"{value}::int"}
             return f"coalesce(({exact.get(self.base, value)} + 0)::text, 'NULL')"
         alike = {"citext": f"lower({value}::text)", "interval": f"date_part('epoch', {value})"}
-        text = f"replace({alike.get(self.base, value)}::text, '''', '''''')"
+        text = f"replace({alike.get(self.base) or self.as_text(value)}::text, '''', '''''')"
         return f"coalesce('''' || {text} COLLATE \"C\" || '''', 'NULL')"
 
 

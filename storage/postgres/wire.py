@@ -69,14 +69,23 @@ class Wire:
     def tolist(self) -> list[Any]:
         """Python values. A type that psycopg does not know, such as an enum, is taken for text."""
         data, starts, sizes = self.spans()
-        if self.oid == builtin["text"].oid and len(self) and self.first_null() is None:
-            return self.delimited().decode().split(DELIMITER.decode())
+        if self.oid == builtin["text"].oid and len(self):
+            texts: list[Any] = self.delimited().decode().split(DELIMITER.decode())
+            for row in np.flatnonzero(data[starts] == 0xFF).tolist():
+                texts[row] = None
+            return texts
         known = self.oid if builtin.get(self.oid) else builtin["text"].oid
         load, whole = adapt.Transformer().get_loader(known, pq.Format.BINARY).load, data.tobytes()
         return [
             None if whole[start] == 0xFF else _loaded(load, whole[start + _LENGTH : end])
             for start, end in zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
         ]
+
+    def payloads(self) -> list[bytes]:
+        """Each field without its length."""
+        data, starts, sizes = self.spans()
+        spans = map(slice, (starts + _LENGTH).tolist(), (starts + sizes).tolist())
+        return list(map(data.tobytes().__getitem__, spans))
 
     def integers(self) -> Ints:
         size = self.data.itemsize - _LENGTH
@@ -127,11 +136,11 @@ def encode(values: Array) -> Wire:
     return Wire(0, fields.view(f"V{fields.itemsize}"))
 
 
-def encode_blobs(values: list[bytes]) -> Wire:
-    data = bytearray().join(
-        part for value in values for part in (len(value).to_bytes(_LENGTH), value)
-    )
-    starts = np.cumsum([0, *(_LENGTH + len(value) for value in values)])
+def encode_blobs(values: list[bytes | None]) -> Wire:
+    heads = (b"\xff" * _LENGTH if v is None else len(v).to_bytes(_LENGTH) for v in values)
+    bodies = [value or b"" for value in values]
+    data = bytearray().join(part for pair in zip(heads, bodies, strict=True) for part in pair)
+    starts = np.cumsum([0, *(_LENGTH + len(body) for body in bodies)])
     return Wire(0, np.frombuffer(data, np.uint8), starts)
 
 

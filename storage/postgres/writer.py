@@ -2,6 +2,7 @@
 
 import select
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import psycopg
 
 from shoal.storage.names import Name
 from shoal.storage.postgres import wire
-from shoal.storage.tables import Column, Values, as_list
+from shoal.storage.tables import Column, Sort, Values, as_list, text_of
 
 _SEND_BYTES = 1 << 17
 
@@ -34,23 +35,27 @@ def copy(
                 _drain(connection.pgconn)
             return
         stream.write(wire.COPY_HEADER)
-        for rows in run(_encoded, batches):
+        for rows in run(partial(_encoded, columns), batches):
             for start in range(0, len(rows), _SEND_BYTES):
                 stream.write(rows[start : start + _SEND_BYTES])
                 _drain(connection.pgconn)
         stream.write(wire.COPY_TRAILER)
 
 
-def _encoded(batch: list[Values]) -> memoryview:
-    return wire.copy_rows(list(map(_as_wire, batch)))
+def _encoded(columns: Sequence[Column], batch: list[Values]) -> memoryview:
+    return wire.copy_rows(list(map(_as_wire, columns, batch)))
 
 
-def _as_wire(values: Values) -> wire.Wire:
+def _as_wire(column: Column, values: Values) -> wire.Wire:
     if isinstance(values, wire.Wire):
         return values
-    return (
-        wire.encode_blobs(values) if isinstance(values, list) else wire.encode(np.asarray(values))
-    )
+    if not isinstance(values, list):
+        return wire.encode(np.asarray(values))
+    return wire.encode_blobs(values if column.sort is Sort.BLOB else list(map(_as_text, values)))
+
+
+def _as_text(value: Any) -> bytes | None:
+    return None if value is None else text_of(value).encode()
 
 
 def _drain(pgconn: psycopg.pq.abc.PGconn) -> None:

@@ -1,6 +1,7 @@
 """Moving many rows out of and into SQLite, with as little Python per value as possible."""
 
 import json
+import secrets
 import sqlite3
 import struct
 import sys
@@ -64,7 +65,7 @@ def read(database: Database, workspace: Workspace, selection: Selection) -> Iter
 def _suits_packing(database: Database, selection: Selection) -> bool:
     """Blobs pass through group_concat whole only in UTF-8, and a filter may prefer an index."""
     return (
-        not (selection.where or selection.groups)
+        not (selection.where or selection.groups or selection.verbatim)
         and all(column.sort is Sort.INTEGER for column in selection.carried)
         and len(selection.carried + selection.numeric) <= _MOST_ARGUMENTS
         and database.query("packable", name=selection.table.name.name) == [(1,)]
@@ -152,6 +153,11 @@ class _Identities(dict[Any, bytes]):
         return list(map(self.__getitem__, values))
 
 
+def marked(mark: str) -> str:
+    """The end of a column's definition. SQLite has no comments that it keeps for a column."""
+    return f" CONSTRAINT {quote(mark)} DEFAULT NULL"
+
+
 def load(
     database: Database, name: Name, columns: Sequence[Column], batches: Iterable[list[Values]],
     key: int, ascends: bool,
@@ -159,6 +165,7 @@ def load(
     """A rising integer key becomes the rowid, and needs no index of its own."""
     fields = [
         f"{quote(c.name)} {c.type if c.is_loose and c.type else _TYPES.get(c.sort, '')}"
+        + (marked(c.mark) if c.mark else "")
         for c in columns
     ]
     if ascends and columns[0].sort is Sort.INTEGER:
@@ -167,7 +174,7 @@ def load(
     database.append(name, columns, batches)
     if key and not fields[0].endswith(" PRIMARY KEY"):
         listed = ", ".join(quote(column.name) for column in columns[:key])
-        index = Name(name.schema, f"{name.name}_key")
+        index = Name(name.schema, f"shoal_key_{secrets.token_hex(6)}")
         try:
             database.run(f"CREATE UNIQUE INDEX {index.sql} ON {quote(name.name)} ({listed})")
         except sqlite3.IntegrityError:

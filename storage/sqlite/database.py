@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from shoal.engine.errors import InputError
 from shoal.engine.workspace import Workspace
+from shoal.sql import statements
 from shoal.storage.change_log import ChangeLog
 from shoal.storage.database import Database, Result, Row
 from shoal.storage.names import Name, lower, quote
@@ -36,6 +38,7 @@ class SqliteDatabase(Database):
     folds = False
     name_bytes = 1000
     differs = "IS NOT"
+    greatest = "max"
     temporary_schema = "temp"
 
     def __init__(self, connection: sqlite3.Connection, path: Path) -> None:
@@ -119,6 +122,20 @@ class SqliteDatabase(Database):
         with self.transaction(writes=False):
             yield from bulk.read(self, workspace, selection)
 
+    def as_number(self, column: Column, element: int | None) -> str:
+        value = quote(column.name)
+        if element is not None:
+            listed = f"replace(replace(nullif({value}, ''), '{{', '['), '}}', ']')"
+            value = f"json_extract({listed}, '$[{element}]')"
+        is_plain = column.sort in (Sort.INTEGER, Sort.REAL) or element is not None
+        return statements("sqlite")["plain_number" if is_plain else "number"].format(value=value)
+
+    def as_category(self, column: Column, value: str) -> str:
+        return statements("sqlite")["category"].format(value=value)
+
+    def literal(self, column: Column, value: Any) -> str:
+        return str(self.connection.execute("SELECT quote(?)", [value]).fetchone()[0])
+
     def check_writable(self, result: Name, own: Name) -> None:
         paths = (self._path, self._path.parent)
         if self._path.exists() and not all(os.access(path, os.W_OK) for path in paths):
@@ -198,7 +215,7 @@ class SqliteDatabase(Database):
                 )
 
     def add_column(self, table: Table, name: str, mark: str) -> None:
-        column = f"{quote(name)} INTEGER CONSTRAINT {quote(mark)} DEFAULT NULL"
+        column = f"{quote(name)} INTEGER{bulk.marked(mark)}"
         self.run(f"ALTER TABLE {table.name.sql} ADD COLUMN {column}")
 
 

@@ -1,0 +1,149 @@
+"""What every estimator shares: scikit-learn's protocol, and running the engine on an array."""
+
+import logging
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from shoal.engine.arrays import Array, Floats, Ints, as_floats
+from shoal.engine.blocks import Block
+from shoal.engine.declaration import GREAT_CIRCLE, Algorithm
+from shoal.engine.errors import InputError, suggestion
+from shoal.engine.labels import NOISE, PART_STEP, SKIPPED, Labels
+from shoal.engine.options import option, parsed, values_of, whole
+from shoal.engine.workspace import Workspace
+
+if TYPE_CHECKING:
+    from shoal.engine.features import Space
+    from shoal.engine.models import Fitted
+
+
+class NotFitted(InputError, AttributeError):
+    """As scikit-learn's own is, it is both a ValueError and an AttributeError."""
+
+
+class Run(NamedTuple):
+    """What a fit leaves for an estimator to keep."""
+
+    asked: Any  # the estimator, with its parameters parsed
+    block: Block
+    labels: Labels
+    codes: Ints
+    ids: Ints  # of the parts; negative for one with no rows
+
+
+def jobs_option() -> Any:
+    def count(value: Any) -> int | None:
+        return None if value == -1 else whole(1, 1024)(value)
+
+    return option(None, count, "N", "Threads; all usable cores by default.")
+
+
+def seed_option() -> Any:
+    return option(None, whole(0, 2**32 - 1), "N", "The seed; 0 by default.")
+
+
+class Estimator(Algorithm):
+    """What scikit-learn expects of a clusterer, for a dataclass of options."""
+
+    labels_: Ints
+    n_jobs: int | None
+    _space: "Space"
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The parameters, as they were given."""
+        return values_of(self)
+
+    def set_params(self, **params: Any) -> Self:
+        """Change parameters. They are checked when they are used."""
+        known = self.get_params()
+        for name, value in params.items():
+            if name not in known:
+                raise InputError(f"there is no parameter {name!r}{suggestion(name, known)}")
+            setattr(self, name, value)
+        return self
+
+    def fit(self, X: ArrayLike, y: None = None, sample_weight: ArrayLike | None = None) -> Self:
+        """Cluster the rows of `X`. Clusters are numbered by falling size, and noise is -1."""
+        return self._fit(X, sample_weight)
+
+    def fit_predict(
+        self, X: ArrayLike, y: None = None, sample_weight: ArrayLike | None = None
+    ) -> Ints:
+        """Cluster the rows of `X`, and return their labels."""
+        return self.fit(X, y, sample_weight).labels_
+
+    def _fit(
+        self, X: ArrayLike, sample_weight: ArrayLike | None,
+        earlier: "tuple[Fitted, list[Floats]] | None" = None,
+    ) -> Self:  # fmt: skip
+        """An array is a source whose only page is resident. It may add to an `earlier` tree."""
+        from shoal.engine.ids import Numbering
+        from shoal.engine.summary import summarise
+        from shoal.engine.task import Task
+        from shoal.storage.arrays import check_array
+        from shoal.storage.sources import LooseRows
+
+        asked = parsed(type(self), self.get_params())
+        asked._suit_arrays(in_radians=self.metric == "haversine")
+        asked.check()
+        block, space = self._read(asked, X) if earlier is None else (self._new(X), self._space)
+        if sample_weight is not None:
+            block.weights = as_floats(sample_weight, "sample_weight")
+            if block.weights.shape != (len(block),):
+                shape = block.weights.shape
+                raise InputError(f"sample_weight has shape {shape} but X has {len(block)} rows")
+        with Workspace(threads=asked.n_jobs) as workspace:
+            check_array(block, space)
+            source = LooseRows.of_blocks(workspace, space, [block], len(block))
+            task = Task(workspace, space, source, getattr(asked, "random_state", None) or 0)
+            if earlier is not None:
+                from shoal.engine.models import Models
+
+                task.earlier, task.adds_rows = Models.empty(workspace), True
+                task.earlier.fitted.append(earlier[0])
+                task.earlier.nodes.extend(earlier[1])
+            labels = asked.cluster(task)
+            records = summarise(workspace, space, [block], labels, shapes=False).records
+            ids = Numbering(workspace, records, labels.parts, 0).finish().read(0, labels.parts)
+        codes = labels.codes.read(0, len(block))
+        self.labels_ = np.append([NOISE] * -SKIPPED, ids).repeat(PART_STEP).take(codes)
+        self._space, self.n_features_in_ = space, space.features
+        self._keep(Run(asked, block, labels, codes, ids))
+        for warning in labels.warnings:
+            logging.getLogger("shoal").warning("%s", warning)
+        return self
+
+    def _read(self, asked: Any, X: ArrayLike) -> tuple[Block, "Space"]:
+        from shoal.engine.features import Space
+        from shoal.storage.arrays import matrix
+
+        values = matrix(as_floats(X, "X"))
+        if asked.metric == GREAT_CIRCLE and values.shape[1] != 2:
+            raise InputError(f"the {self.metric} metric needs 2 columns, not {values.shape[1]}")
+        return Block(self._as_degrees(values)), Space(values.shape[1], asked.metric or "euclidean")
+
+    def _new(self, X: ArrayLike) -> Block:
+        """Rows for the fitted space."""
+        from shoal.storage.arrays import matrix, read_array
+
+        if not hasattr(self, "_space"):
+            raise NotFitted(f"this {type(self).__name__} is not fitted yet; call fit first")
+        if self.metric == "haversine":
+            X = self._as_degrees(matrix(as_floats(X, "X")))
+        return read_array(X, self._space, "error").block
+
+    def _as_degrees(self, values: Array) -> Floats:
+        return np.degrees(values[:, ::-1], order="C") if self.metric == "haversine" else values
+
+    def _suit_arrays(self, *, in_radians: bool) -> None:
+        """Fill in the defaults that only arrays have."""
+
+    def _keep(self, run: Run) -> None:
+        """Set the method's own fitted attributes."""
+
+    def __sklearn_tags__(self) -> Any:
+        from sklearn.utils import Tags, TargetTags  # only scikit-learn calls this
+
+        return Tags(estimator_type="clusterer", target_tags=TargetTags(required=False))

@@ -1,0 +1,314 @@
+"""Lloyd's iterations (1957), with the labels that measuring every distance would give.
+
+Three things spare work. A row is left alone while the centres have moved less than the gap between
+its two nearest (Hamerly 2010). The other rows are taken in tiles of one old centre, and meet only
+the centres within twice their distance of it (Phillips 2002). And only rows that change cluster
+touch the sums. A tie goes to the first centre. An empty cluster takes the row that is farthest
+from its centre, as in scikit-learn.
+
+An iteration is one scan. Each row has 12 bytes of state, which spill with the rows.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from shoal.engine.arrays import Array, Floats, Ints
+from shoal.engine.disjoint_set import peek
+from shoal.engine.jit import inline, kernel
+from shoal.engine.lanes import WIDE, aligned, store
+from shoal.engine.metrics import root
+from shoal.engine.nearest import Measure, between, gather, to_point, transpose, two_nearest
+from shoal.engine.slabs import Slab, Slabs, weight_at
+from shoal.engine.spill import Vector
+from shoal.engine.tally import Axes, Tally, add, clear, empty_tally, find_centre
+from shoal.engine.workspace import Workspace
+
+_MARGIN = 1e-9  # bounds are loosened by far more than rounding can tighten them
+_MOST_COMPARED_CENTRES = 1024
+_WINDOW = 4096
+
+
+class Limits(NamedTuple):
+    iterations: int
+    shift: float  # stop once the squares of the centres' moves add up to no more
+
+
+class _Centres(NamedTuple):
+    points: Floats
+    gaps: Floats  # between them; empty where that would cost more than it saves
+    wear: Floats  # how much of a row's slack the moves so far may have used, by its centre
+    drifts: Floats
+    moved: Floats  # room for one
+
+
+class _Room(NamedTuple):
+    """One thread's working memory."""
+
+    tile: Floats
+    ranks: Floats
+    reaches: Floats  # [2, lane]
+    margins: Floats
+    among: Ints
+    ends: Ints
+    order: Ints
+
+
+class _State(NamedTuple):
+    """For each row of a slab."""
+
+    labels: Array  # the centre's number + 1, and 0 at first
+    slack: Floats  # the row stays where it is while this is above its centre's wear
+    moved: Array  # [2, count]: the rows that just changed cluster, and their old labels
+
+
+def _centres(points: Floats, rows: int) -> _Centres:
+    count = len(points)
+    compared = count if 8 <= count <= min(_MOST_COMPARED_CENTRES, rows // 8) else 0
+    gaps = np.empty((compared, count + -count % WIDE))
+    return _Centres(points, gaps, np.zeros(count), np.zeros(count), np.empty(points.shape[1]))
+
+
+def _room(centres: Floats, rows: int) -> _Room:
+    (count, axes), lanes = centres.shape, aligned(centres.shape[1] + 5, WIDE)
+    whole = np.empty(2 * count + 2 + min(rows, max(_WINDOW, WIDE * count)), np.int64)
+    among, ends, order = whole[:count], whole[count : 2 * count + 2], whole[2 * count + 2 :]
+    return _Room(lanes[:axes], lanes[axes:-2], lanes[-2:], np.empty(count), among, ends, order)
+
+
+def lloyd(
+    rows: Slabs, metric: Measure, axes: Axes, start: Floats, limits: Limits
+) -> tuple[Floats, int, bool]:
+    """The centres, less any that no row can fill; the iterations; and whether they converged."""
+    workspace, centres = rows.workspace, _centres(start.copy(), rows.rows)
+    labels, slack = Vector(workspace, rows.rows, np.int32), Vector(workspace, rows.rows, float)
+    tally, room = empty_tally(axes, len(start)), _room(start, 0)
+
+    def reassign(at: int, slab: Slab) -> tuple[Slab, _State, int]:
+        moved = np.empty((2, len(slab)), np.int32)
+        state = _State(labels.read(at, len(slab)), slack.read(at, len(slab)), moved)
+        count = _reassign(metric, slab.points, centres, _room(start, len(slab)), state)
+        labels.write(at, state.labels)
+        slack.write(at, state.slack)
+        return slab, state, count
+
+    for iteration in range(1, limits.iterations + 1):
+        for slab, state, count in rows.map(reassign):
+            _apply(axes, tally, slab.points, slab.weights, state, count)
+            workspace.progress.advance(len(slab))
+        refilled = not tally.members.all() and _refill(
+            rows, metric, axes, tally, centres.points, labels, slack
+        )
+        if _move(metric, axes, tally, centres, room) <= limits.shift and not refilled:
+            return centres.points[tally.members > 0], iteration, True
+    return centres.points, limits.iterations, False
+
+
+def _refill(
+    rows: Slabs, metric: Measure, axes: Axes, tally: Tally, centres: Floats, labels: Vector,
+    slack: Vector,
+) -> bool:  # fmt: skip
+    """Give the farthest rows to the empty clusters. False if every row is on its centre."""
+    empty = np.flatnonzero(tally.members == 0)
+
+    def farthest(slab: Slab, totals: Floats) -> tuple[Slab, Floats]:
+        some = np.flatnonzero(totals * slab.every_weight > 0)
+        best = some[np.lexsort([slab.keys[some], -totals[some]])[: len(empty)]]
+        return slab[best], totals[best]
+
+    def search(at: int, slab: Slab) -> tuple[Slab, Floats]:
+        totals = np.empty(len(slab))
+        _own_totals(metric, slab.points, centres, labels.read(at, len(slab)), totals)
+        places = np.arange(at, at + len(slab))
+        return farthest(Slab(slab.points, slab.weights, places, slab.keys), totals)
+
+    found = rows.map(search)
+    far, totals = next(found)
+    for more, their_totals in found:
+        far, totals = farthest(Slab.joined([far, more]), np.append(totals, their_totals))
+    moved = np.array([np.arange(len(far)), labels.take(far.numbers)], np.int32)
+    state = _State(empty[: len(far)].astype(np.int32) + 1, np.full(len(far), -np.inf), moved)
+    _apply(axes, tally, far.points, far.weights, state, len(far))
+    labels.put(far.numbers, state.labels)
+    slack.put(far.numbers, state.slack)
+    return len(far) > 0
+
+
+def settle(
+    workspace: Workspace, slab: Slab, metric: Measure, axes: Axes, starts: Floats, limits: Limits
+) -> Floats:
+    """Iterate on rows in memory from each of several starts, in place. Returns their costs.
+
+    A cluster that falls empty stays where it is.
+    """
+    costs, rows = np.empty(len(starts)), len(slab)
+
+    def run(first: int, last: int) -> None:
+        state = _State(np.empty(rows, np.int32), np.empty(rows), np.empty((2, rows), np.int32))
+        _settle(
+            metric, slab.points, slab.weights, axes, empty_tally(axes, starts.shape[1]),
+            _centres(starts[first].copy(), rows), _room(starts[first], rows), state, limits,
+            starts[first:last], costs[first:last], workspace.stop,
+        )  # fmt: skip
+
+    workspace.split(run, len(starts), 1 + (1 << 15) // (rows * starts.shape[1]))
+    return costs
+
+
+@kernel
+def _settle(
+    metric: Measure, points: Floats, weights: Floats, axes: Axes, tally: Tally, centres: _Centres,
+    room: _Room, state: _State, limits: Limits, starts: Floats, costs: Floats, stop: Ints,
+) -> None:  # fmt: skip
+    for attempt, start in enumerate(starts):
+        for row in range(len(points)):
+            state.labels[row] = 0
+        for cluster in range(len(start)):
+            clear(tally, cluster)
+            centres.wear[cluster] = 0
+            for axis in range(points.shape[1]):
+                centres.points[cluster, axis] = start[cluster, axis]
+        for _ in range(limits.iterations):
+            count = _reassign(metric, points, centres, room, state)
+            _apply(axes, tally, points, weights, state, count)
+            if _move(metric, axes, tally, centres, room) <= limits.shift or peek(stop, 0):
+                break
+        _own_totals(metric, points, centres.points, state.labels, state.slack)
+        costs[attempt] = 0
+        for row in range(len(points)):
+            costs[attempt] += weight_at(weights, row) * state.slack[row]
+        for cluster in range(len(start)):
+            for axis in range(points.shape[1]):
+                start[cluster, axis] = centres.points[cluster, axis]
+
+
+@kernel
+def _reassign(
+    metric: Measure, points: Floats, centres: _Centres, room: _Room, state: _State
+) -> int:
+    """Give each row its nearest centre. Returns how many changed."""
+    labels, slack, rows, before = state.labels, state.slack, state.moved[0], state.moved[1]
+    row = moved = 0
+    while row < len(points):
+        count = moved
+        while row < len(points) and count - moved < len(room.order):
+            rows[count], before[count] = row, labels[row]
+            limit = centres.wear[max(labels[row] - 1, 0)] * (1 + _MARGIN)
+            count += (labels[row] == 0) | (not slack[row] > limit)
+            row += 1
+        _sort(rows[moved:count], before[moved:count], room)
+        for start in range(0, count - moved, WIDE):
+            tile = room.order[start : min(start + WIDE, count - moved)]
+            _revisit(metric, points, tile, centres, room, state)
+        for at in range(moved, count):
+            has_moved = labels[rows[at]] != before[at]
+            rows[moved], before[moved] = rows[at], before[at]
+            moved += has_moved
+    return moved
+
+
+@inline
+def _sort(rows: Array, labels: Array, room: _Room) -> None:
+    ends = room.ends
+    for label in range(len(ends)):
+        ends[label] = 0
+    for label in labels:
+        ends[label + 1] += 1
+    for label in range(1, len(ends)):
+        ends[label] += ends[label - 1]
+    for at in range(len(rows)):
+        room.order[ends[labels[at]]] = rows[at]
+        ends[labels[at]] += 1
+
+
+@inline
+def _revisit(
+    metric: Measure, points: Floats, rows: Ints, centres: _Centres, room: _Room, state: _State
+) -> None:
+    gather(points, rows, room.tile)
+    count, beyond = len(room.among), math.inf
+    if len(centres.gaps) and state.labels[rows[0]]:
+        count, beyond = _candidates(metric, rows, centres, room, state.labels)
+    else:
+        for centre in range(count):
+            room.among[centre] = centre
+    two_nearest(metric, room.tile, centres.points, room.among[:count], room.ranks)
+    for place, row in enumerate(rows):
+        centre, own = int(room.ranks[0, place]), room.ranks[1, place]
+        other = min(room.ranks[2, place], beyond + room.reaches[1, place])
+        state.labels[row] = centre + 1
+        state.slack[row] = other * (1 - _MARGIN) - own * (1 + _MARGIN) + centres.wear[centre]
+
+
+@inline
+def _candidates(
+    metric: Measure, rows: Ints, centres: _Centres, room: _Room, labels: Array
+) -> tuple[int, float]:
+    """List the centres that could be nearest to a row of the tile, which is sorted by label.
+
+    Returns their count, and a distance. A row is at least that and `reaches[1]` from the rest.
+    """
+    margins, start = room.margins, 0
+    for centre in range(len(margins)):
+        margins[centre] = math.inf
+    while start < len(rows):
+        label, end, reach = labels[rows[start]], start, 0.0
+        store(room.reaches, 0, root(metric, to_point(metric, room.tile, centres.points[label - 1])))
+        while end < len(rows) and labels[rows[end]] == label:
+            reach = max(reach, room.reaches[0, end] * (2 + _MARGIN))
+            end += 1
+        for place in range(start, end):
+            room.reaches[1, place] = reach - room.reaches[0, place]
+        gaps, start = centres.gaps[label - 1], end
+        for centre in range(len(margins)):
+            margin = gaps[centre] - reach
+            margins[centre] = margin if margin < margins[centre] else margins[centre]
+    count, beyond = 0, math.inf
+    for centre, margin in enumerate(margins):
+        room.among[count] = centre
+        count += margin <= 0
+        beyond = min(beyond, margin if margin > 0 else math.inf)
+    return count, beyond
+
+
+@kernel
+def _apply(
+    axes: Axes, tally: Tally, points: Floats, weights: Floats, state: _State, count: int
+) -> None:
+    for at in range(count):
+        row, before = state.moved[0, at], state.moved[1, at]
+        if before:
+            add(axes, tally, before - 1, points[row], -weight_at(weights, row))
+        add(axes, tally, state.labels[row] - 1, points[row], weight_at(weights, row))
+
+
+@kernel
+def _move(metric: Measure, axes: Axes, tally: Tally, centres: _Centres, room: _Room) -> float:
+    """Put each centre where its rows are. Returns the sum of the squares of the moves."""
+    points, drifts = centres.points, centres.drifts
+    shift = largest = second = 0.0
+    for cluster in range(len(points)):
+        drifts[cluster] = 0
+        if find_centre(axes, tally, cluster, centres.moved):
+            total = between(metric, points[cluster], centres.moved)
+            shift, drifts[cluster] = shift + total, root(metric, total)
+            for axis in range(points.shape[1]):
+                points[cluster, axis] = centres.moved[axis]
+        second, largest = max(second, min(largest, drifts[cluster])), max(largest, drifts[cluster])
+    for cluster, drift in enumerate(drifts):
+        centres.wear[cluster] += drift + (second if drift == largest else largest)
+    for start in range(0, len(centres.gaps), WIDE):
+        transpose(points, start, room.tile)
+        for cluster in range(len(points)):
+            gaps = root(metric, to_point(metric, room.tile, points[cluster]))
+            store(centres.gaps[cluster], start, gaps * (1 - _MARGIN))
+    return shift
+
+
+@kernel
+def _own_totals(
+    metric: Measure, points: Floats, centres: Floats, labels: Array, totals: Floats
+) -> None:
+    for row in range(len(points)):
+        totals[row] = between(metric, points[row], centres[labels[row] - 1])

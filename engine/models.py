@@ -1,0 +1,215 @@
+"""Fitted models, which label any row: the same code labels a run's rows and predicts new ones."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from shoal.engine import gaussians
+from shoal.engine.arrays import Array, Floats, Ints, Mask
+from shoal.engine.features import Space
+from shoal.engine.jit import kernel
+from shoal.engine.labels import SKIPPED, TREE_NODE
+from shoal.engine.metrics import Euclidean, Mixed, metric_of_order
+from shoal.engine.nearest import Measure, between, given, nearest
+from shoal.engine.spill import Spool
+from shoal.engine.workspace import Workspace
+
+_STRETCH = 1e160
+
+
+class Assigned(NamedTuple):
+    """For each row. Distances are in the metric's own terms."""
+
+    clusters: Ints
+    own: Floats  # to its cluster's representative
+    other: Floats  # to the nearest of the others
+    costs: Floats
+    measures: Floats  # [row, column]: what the result shows
+
+
+def measure_of(space: Space, p: float = 2, gamma: float = 1) -> Measure:
+    if not len(space.categories):
+        return metric_of_order(p)
+    stretches, caps = np.ones(space.features), np.full(space.features, math.inf)
+    stretches[space.categories], caps[space.categories] = _STRETCH, gamma
+    return Mixed(stretches, caps)
+
+
+@dataclass
+class Model:
+    """Each row joins the nearest centre; a tie goes to the first."""
+
+    kind: ClassVar[str] = "centres"
+
+    centres: Floats
+    p: float = 2  # the order of the distance
+    gamma: float = 1  # what a mismatch of categories adds to its square
+    power: int = 2  # of a distance, in the cost
+
+    def __len__(self) -> int:
+        return len(self.centres)
+
+    def measure(self, space: Space) -> Measure:
+        return measure_of(space, self.p, self.gamma)
+
+    def assign(self, space: Space, points: Floats, width: int = 1) -> Assigned:
+        """`width` is that of the measures."""
+        return self._assigned(space, *nearest(self.measure(space), points, self.centres))
+
+    def among(self, chosen: Mask) -> tuple[Self, Ints]:
+        """The model that gives only the chosen clusters, and the old number of each of its own."""
+        return replace(self, centres=self.centres[chosen]), np.flatnonzero(chosen)
+
+    def figures(self) -> dict[str, Floats]:
+        """What the result shows of each cluster."""
+        return {}
+
+    def _assigned(self, space: Space, clusters: Ints, own: Floats, other: Floats) -> Assigned:
+        if len(space.categories):
+            own, other = np.round(own * own, 12), other * other  # whole counts stay whole
+        else:
+            own, other = space.distances(own), space.distances(other)
+        is_square = self.power == 1 or space.is_squared
+        return Assigned(clusters, own, other, own if is_square else own * own, own[:, None])
+
+
+@dataclass(kw_only=True)
+class Splits(Model):
+    """Each row goes down a binary tree, to the nearer child; a tie goes to the first."""
+
+    kind: ClassVar[str] = "splits"
+
+    points: Floats  # the nodes' centres; the root is first
+    children: Ints  # a node's first child, which the second follows; ~cluster for a leaf
+    weights: Floats
+    costs: Floats
+
+    def assign(self, space: Space, points: Floats, width: int = 1) -> Assigned:
+        leaves = np.empty(len(points), np.int64)
+        _descend(Euclidean(), points, self.points, self.children, leaves)
+        return self._assigned(space, *given(Euclidean(), points, self.centres, leaves))
+
+    def among(self, chosen: Mask) -> tuple[Self, Ints]:
+        return self, np.arange(len(self))
+
+    def dendrogram(self, first_node: int, first_part: int) -> Array:
+        tree = np.empty(len(self.points), TREE_NODE)
+        inner = np.flatnonzero(self.children >= 0)
+        tree["parent"][0] = -1
+        for child in (0, 1):
+            tree["parent"][self.children[inner] + child] = first_node + inner
+        tree["height"], tree["size"] = self.costs, self.weights
+        tree["part"] = np.where(self.children < 0, first_part + ~self.children, SKIPPED)
+        return tree
+
+
+@kernel
+def _descend(metric: Measure, points: Floats, nodes: Floats, children: Ints, leaves: Ints) -> None:
+    for row, point in enumerate(points):
+        at = children[0]
+        while at >= 0:
+            at += between(metric, point, nodes[at + 1]) < between(metric, point, nodes[at])
+            at = children[at]
+        leaves[row] = ~at
+
+
+@dataclass(kw_only=True)
+class Mixture(Model):
+    """Each row joins its likeliest Gaussian. A row's cost is its log-likelihood."""
+
+    kind: ClassVar[str] = "mixture"
+
+    weights: Floats
+    factors: Floats  # see `gaussians.Gaussians`
+    barred: Floats  # -inf for a component that labels no row, and else 0
+    parameters: int  # how many are free
+
+    def gaussians(self) -> gaussians.Gaussians:
+        return gaussians.of(self.weights, self.centres, self.factors, self.barred)
+
+    def assign(self, space: Space, points: Floats, width: int = 1) -> Assigned:
+        clusters, likelihoods, measures = gaussians.label(self.gaussians(), points, width)
+        found = self._assigned(space, *given(Euclidean(), points, self.centres, clusters))
+        return found._replace(costs=likelihoods, measures=measures)
+
+    def among(self, chosen: Mask) -> tuple[Self, Ints]:
+        return replace(self, barred=np.where(chosen, 0, -np.inf)), np.arange(len(self))
+
+    def figures(self) -> dict[str, Floats]:
+        return {"weight": self.weights, "component": np.arange(1, len(self) + 1, dtype=float)}
+
+
+KINDS = {each.kind: each for each in (Model, Splits, Mixture)}
+
+
+@dataclass
+class Fitted:
+    """One group's model."""
+
+    group: bytes  # its digest; empty if there are no groups
+    model: Model
+    parts: Ints  # of the model's clusters, or their ids once stored; negative if one has no rows
+    rows: int
+    fingerprint: int  # of those rows
+    facts: dict[str, Any]  # how it was fitted
+    nodes: int = 0  # of its CF-tree
+
+    def __len__(self) -> int:
+        return 1
+
+    @property
+    def nbytes(self) -> int:
+        return 2048 + sum(getattr(value, "nbytes", 0) for value in vars(self.model).values())
+
+    def predictor(self) -> tuple[Model, Ints]:
+        """A model that gives no cluster that has no rows, and the parts of its clusters."""
+        model, numbers = self.model.among(self.parts >= 0)
+        return model, self.parts[numbers]
+
+
+@dataclass
+class Models:
+    """The groups' models in the order of their digests, and their trees' nodes in that order."""
+
+    fitted: Spool[Fitted]
+    nodes: Spool[Floats]  # no block has nodes of two trees
+
+    @classmethod
+    def empty(cls, workspace: Workspace) -> Self:
+        return cls(Spool(workspace), Spool(workspace))
+
+
+@dataclass
+class Finder:
+    """Finds the models of groups that are asked for in the order of their digests."""
+
+    models: Models
+    _found: Fitted | None = None
+    _unread: int = 0  # of its nodes
+    _rest: Iterator[Fitted] = field(init=False)
+    _blocks: Iterator[Floats] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._rest, self._blocks = iter(self.models.fitted), iter(self.models.nodes)
+        self._advance()
+
+    def find(self, group: bytes) -> Fitted | None:
+        while self._found is not None and self._found.group < group:
+            self._advance()
+        return self._found if self._found and self._found.group == group else None
+
+    def nodes(self) -> Iterator[Floats]:
+        """Those of the model that was just found, once."""
+        while self._unread:
+            block = next(self._blocks)
+            self._unread -= len(block)
+            yield block
+
+    def _advance(self) -> None:
+        for _ in self.nodes():
+            pass
+        self._found = next(self._rest, None)
+        self._unread = self._found.nodes if self._found else 0

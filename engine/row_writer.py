@@ -1,0 +1,61 @@
+"""Putting codes and measures in source order, as the rows are labelled a group at a time."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from shoal.engine.arrays import Floats, Ints
+from shoal.engine.labels import Extras
+from shoal.engine.models import Assigned, Model
+from shoal.engine.shuffle import scatter
+from shoal.engine.slabs import Slab, Slabs
+from shoal.engine.spill import Spool, Vector, rebatched
+from shoal.engine.task import Task
+
+
+class RowWriter:
+    """`names` are those of the measures. A second one is an array, of `clusters` numbers."""
+
+    def __init__(self, task: Task, names: Sequence[str], clusters: int) -> None:
+        self._workspace = workspace = task.workspace
+        self._space, self._width = task.space, 1 + clusters * (len(names) > 1)
+        self._codes, self._measures = Vector(workspace, task.source.rows), None
+        if names:
+            values = Vector(workspace, task.source.rows, ("f8", (self._width,)))
+            places: list[int | slice] = [0, slice(1, None)]
+            self._measures = Extras(dict(zip(names, places, strict=False)), values)
+        is_scattered = task.space.grouped and not all(v.resident is not None for v in self._vectors)
+        self._held: Spool[Floats] | None = Spool(workspace) if is_scattered else None
+
+    @property
+    def _vectors(self) -> list[Vector]:
+        return [self._codes, *([self._measures.values] if self._measures else [])]
+
+    def assigned(self, rows: Slabs, model: Model) -> Iterator[tuple[Slab, Assigned]]:
+        """One scan. Wide measures come a few rows at a time."""
+
+        def assign(slab: Slab) -> tuple[Slab, Assigned]:
+            return slab, model.assign(self._space, slab.points, self._width)
+
+        if self._width == 1:
+            return rows.map(lambda _, slab: assign(slab))
+        size = max(1, self._workspace.block_bytes // (8 * self._width))
+        return self._workspace.map(assign, (p for slab in rows for p in rebatched([slab], size)))
+
+    def write(self, numbers: Ints, codes: Ints, measures: Floats) -> None:
+        """`numbers` ascend."""
+        if self._held is not None:
+            self._held.append(np.column_stack([numbers, codes, measures]))
+            return
+        for vector, values in zip(self._vectors, (codes, measures), strict=False):
+            if numbers[-1] - numbers[0] < len(numbers):
+                vector.write(int(numbers[0]), values)
+            else:
+                vector.put(numbers, values)
+
+    def finish(self) -> tuple[Vector, Extras | None]:
+        if self._held is not None:
+            scatter(self._workspace, (block[:, :2] for block in self._held), self._codes)
+            for vector in self._vectors[1:]:
+                scatter(self._workspace, (np.delete(block, 1, 1) for block in self._held), vector)
+        return self._codes, self._measures

@@ -1,0 +1,157 @@
+"""Labelling the rows of any table, or an array, by a stored clustering."""
+
+import logging
+import secrets
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from shoal.engine.arrays import Ints
+from shoal.engine.blocks import Block
+from shoal.engine.errors import InputError
+from shoal.engine.features import Fit, Space
+from shoal.engine.labels import NOISE, SKIPPED, Labels, part_of
+from shoal.engine.options import parsed_parts
+from shoal.engine.predicting import by_anchors, by_models
+from shoal.engine.progress import Progress
+from shoal.engine.task import Task
+from shoal.engine.workspace import Workspace
+from shoal.jobs import reading
+from shoal.jobs.definition import Job, Resources, Target, check_table
+from shoal.jobs.home import Home
+from shoal.jobs.plan import exactly, result_name, select
+from shoal.storage import layout
+from shoal.storage.arrays import read_array
+from shoal.storage.catalog import Entry
+from shoal.storage.database import Database
+from shoal.storage.model_table import StoredModel, read_model
+from shoal.storage.predictions import PredictionTable
+from shoal.storage.sources import LooseRows
+from shoal.storage.tables import Selection
+
+
+@dataclass
+class Predictor:
+    """A clustering as it was at one moment."""
+
+    entry: Entry
+    job: Job
+    space: Space
+    stored: StoredModel
+
+    @classmethod
+    def load(cls, workspace: Workspace, home: Home, typed: str) -> "Predictor":
+        for _ in range(3):  # a refresh may drop the tables of the entry that was just read
+            with home.catalog(writes=False) as catalog:
+                entry = catalog.named(typed)
+                if stored := read_model(workspace, catalog, entry.result):
+                    break
+        definition = entry.definition
+        job = Job.of(definition["table"], definition["algorithm"], definition["options"] | _ANY)
+        if not job.algorithm.predicts:
+            raise InputError(f"{job.algorithm.name} keeps no model to predict by")
+        if entry.facts["rows"] == entry.facts["skipped"]:
+            raise InputError(f"{entry.name} was made from no rows; refresh it when there are some")
+        if stored is None:
+            raise InputError(f"{entry.name} has no stored model; refresh it first")
+        known = stored.head["space"]
+        space = Space(**known | {"fit": Fit(**known["fit"]), "logged": tuple(known["logged"])})
+        return cls(entry, job, space, stored)
+
+    def label(
+        self, workspace: Workspace, source: LooseRows, blocks: Iterable[Block], shown: Sequence[str]
+    ) -> Labels:
+        """The codes have ids for parts. `blocks` are those of the source, in their own units."""
+        space, reach = self.space, self.stored.head["reach"]
+        if reach is None:
+            return by_models(Task(workspace, space, source), self.stored.models, shown)
+        both = source.with_anchors(blocks, self.stored.anchors)
+        return by_anchors(Task(workspace, space, both), space.ball(*reach), source.rows)
+
+    def selection(self, source: Database, table: str, target: Target) -> Selection:
+        """The same features and groups in another table, with its own key if it has one."""
+        data, found = self.job.data, source.table(table)
+        if target.columns and len(target.columns) != len(data.features):
+            raise InputError(f"--columns must name {len(data.features)}, as the clustering does")
+        has_key = not found.key and all(source.find_column(found, name) for name in data.key)
+        data = replace(
+            data.named(target.columns or data.features), where=target.where, keep=target.keep,
+            key=target.key or data.key * has_key, weight=None,
+        )  # fmt: skip
+        assert self.entry.basis is not None
+        selection = select(source, table, data)
+        source.check_same_groups(selection.groups)
+        return reading.as_fitted(selection, self.space.fit, self.entry.basis.widths)
+
+
+_ANY = {"scratch_dir": None}  # the stored folder may be gone, and a prediction names its own
+
+
+def predict_table(
+    home: Home, typed: str, table: str, options: dict[str, Any], progress: Progress | None, *,
+    overwrite: bool,
+) -> dict[str, Any]:  # fmt: skip
+    """Write a table of labels, and return the facts of it."""
+    started = time.perf_counter()
+    target, resources = parsed_parts((Target, Resources), options)
+    if target.into is None:
+        raise InputError("say which table to write with --into")
+    with Workspace(**asdict(resources), progress=progress) as workspace:
+        predictor = Predictor.load(workspace, home, typed)
+        shown = [name for name in predictor.job.algorithm.adds if name != "core"]
+        with home.source.open() as source, source.transaction(writes=False):
+            selection = predictor.selection(source, check_table(table), target)
+            source.check_readable(selection)
+        with home.catalog(writes=False) as catalog:
+            name = result_name(catalog, target.into, selection, beside=home.store is None)
+            layout.check_carried(
+                catalog.database, selection.carried, selection, ["cluster", *shown]
+            )
+            catalog.database.check_writable(name, catalog.own_name(""))
+            PredictionTable(catalog, name).existing(overwrite=overwrite)
+            dialect = catalog.database.dialect if home.store else None
+
+        extract = reading.read(workspace, home, predictor.job, selection, dialect)
+        assert predictor.entry.basis is not None
+        extract.settle_widths(widths := predictor.entry.basis.widths)
+        for column, width, wanted in zip(
+            exactly(selection.features), extract.widths, widths, strict=True
+        ):
+            if width != wanted:
+                raise InputError(f"{column} has {width} numbers a row, but the model has {wanted}")
+        workspace.progress.stage("Labelling")
+        labels = predictor.label(workspace, extract.source(predictor.space), extract, shown)
+        counts = np.zeros(2, np.int64)
+        for _, codes in labels.codes.windows():
+            counts += [np.count_nonzero(part_of(codes) == part) for part in (NOISE, SKIPPED)]
+        with home.catalog(writes=True) as catalog:
+            catalog.lock(name)
+            PredictionTable(catalog, name).write(
+                workspace, extract, labels, secrets.token_hex(6), bool(counts[1]), overwrite
+            )
+            into = catalog.for_people(name)
+    if unknown := labels.facts.get("unknown"):
+        message = "%s rows are in groups that the clustering never saw; their cluster is NULL."
+        logging.getLogger("shoal").warning(message, f"{unknown:,}")
+    facts = predictor.entry.facts
+    return {
+        "name": predictor.entry.name.name, "into": into, "rows": extract.rows,
+        "clusters": facts["clusters"], "noise": int(counts[0]), "skipped": int(counts[1]),
+        "exact": facts["exact"], "seconds": round(time.perf_counter() - started, 3),
+    }  # fmt: skip
+
+
+def predict_array(home: Home, typed: str, rows: Any) -> Ints:
+    """Each row's cluster. A row that would be skipped gets -1, as noise does."""
+    with Workspace() as workspace:
+        predictor = Predictor.load(workspace, home, typed)
+        space, missing = predictor.space, predictor.job.data.missing
+        if space.grouped:
+            raise InputError("a clustering with groups predicts the rows of tables only")
+        block = read_array(rows, space, missing).block
+        source = LooseRows.of_blocks(workspace, space, [block], len(block))
+        codes = predictor.label(workspace, source, [block], ()).codes
+        return np.maximum(part_of(codes.read(0, len(block))), NOISE)
