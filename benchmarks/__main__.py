@@ -2,7 +2,7 @@
 
 import sys
 
-from benchmarks import dbscan_runs, index_runs, partition_runs
+from benchmarks import dbscan_runs, index_runs, partition_runs, quality
 from benchmarks.bench import Bench, print_header
 
 SECTIONS = {
@@ -21,6 +21,7 @@ SECTIONS = {
         partition_runs.clarans,
         partition_runs.model_commands,
         partition_runs.model_budget,
+        quality.quality,
     )
 }
 

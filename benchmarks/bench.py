@@ -57,7 +57,9 @@ class Bench(ExitStack):
             for start in range(0, len(points), 500_000):
                 block = points[start : start + 500_000]
                 ids = range(start, start + len(block))
-                if connection is None:  # ADBC has its own SQLite, which would break this one's locks
+                if (
+                    connection is None
+                ):  # ADBC has its own SQLite, which would break this one's locks
                     db.insert(name, zip(ids, *block.T.tolist(), strict=True))
                     continue
                 with connection.cursor() as cursor:

@@ -24,7 +24,11 @@ def shoal_options(work, X, k):
 
 def _em_start(X, k):
     precisions = [np.eye(min(X.shape[1], 16)).tolist()] * k
-    return {"means_init": X[:k].tolist(), "weights_init": [1 / k] * k, "precisions_init": precisions}
+    return {
+        "means_init": X[:k].tolist(),
+        "weights_init": [1 / k] * k,
+        "precisions_init": precisions,
+    }
 
 
 def of_shoal(work):

@@ -8,12 +8,14 @@ import numpy as np
 
 import shoal
 from benchmarks import fitters
-from benchmarks.bench import CONTESTANTS, KINDS, note, report, size, timed
+from benchmarks.bench import CONTESTANTS, KINDS, report, size, timed
 from benchmarks.workloads import blobs, categories, towns
 from tests.measure import run_measured
 
 MILLION = 10**6
-KMEANS_PEERS = [name for name in fitters.PEERS if "faiss" in name or name.startswith("scikit-learn,")]
+KMEANS_PEERS = [
+    name for name in fitters.PEERS if "faiss" in name or name.startswith("scikit-learn,")
+]
 PEERS = {
     "kmeans": ["scikit-learn", *KMEANS_PEERS],
     "em": ["scikit-learn EM"],
@@ -33,7 +35,13 @@ def _on_array(bench, work, X, k, target=""):
         runs[who] = run._replace(seconds=facts["seconds"]), facts["cost"]
     (ours, cost), peer = runs.pop(work), min(runs, key=runs.get)
     name = f"Array, {work}, {size(len(X))} x {X.shape[1]}, k {k}"
-    report(name, ours, f"{peer}; Shoal's cost is {cost / runs[peer][1]:.4f} of it", runs[peer][0], target)
+    report(
+        name,
+        ours,
+        f"{peer}; Shoal's cost is {cost / runs[peer][1]:.4f} of it",
+        runs[peer][0],
+        target,
+    )
 
 
 def kmeans(bench):
@@ -82,7 +90,11 @@ def clarans(bench):
 
 
 def _flags(options):
-    return [word for name, value in options.items() for word in (f"--{name.replace('_', '-')}", json.dumps(value))]
+    return [
+        word
+        for name, value in options.items()
+        for word in (f"--{name.replace('_', '-')}", json.dumps(value))
+    ]
 
 
 def model_commands(bench):
@@ -96,7 +108,11 @@ def model_commands(bench):
     for work, peer, k, sizes, make in works:
         for X, kind in ((X, kind) for X in map(make, sizes) for kind in KINDS):
             db = bench.database(kind)
-            words = ["--columns", bench.load(db, "wide", X), *_flags(fitters.shoal_options(work, X, k)[1])]
+            words = [
+                "--columns",
+                bench.load(db, "wide", X),
+                *_flags(fitters.shoal_options(work, X, k)[1]),
+            ]
             theirs = bench.best(
                 db,
                 lambda: run_measured([*CONTESTANTS, "fit_script", db.url, "wide", peer, k]),  # noqa: B023
@@ -109,7 +125,10 @@ def model_commands(bench):
 
 
 def model_budget(bench):
-    for make, works in ((lambda n: blobs(n, 8, 16), ("kmeans", "em", "birch")), (categories, ("kmodes",))):
+    for make, works in (
+        (lambda n: blobs(n, 8, 16), ("kmeans", "em", "birch")),
+        (categories, ("kmodes",)),
+    ):
         for kind in KINDS:
             db = bench.database(kind)
             options = f"--columns {bench.load(db, 'wide', make(10 * MILLION))} -k 16 --memory "

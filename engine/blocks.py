@@ -7,6 +7,7 @@ import numpy as np
 
 from shoal.engine.arrays import Array, Floats, Mask
 from shoal.engine.errors import BadValue
+from shoal.engine.jit import kernel
 from shoal.engine.options import LARGEST
 
 
@@ -25,6 +26,7 @@ class Block:
     values: Floats  # [row, feature]; NaN is a missing value
     weights: Floats | None = None
     groups: Array | None = None  # [row, 2]: a 128-bit digest of the row's group
+    is_whole: bool = False  # `check` found no value missing
 
     def __len__(self) -> int:
         return len(self.values)
@@ -38,7 +40,7 @@ def check(
     block: Block, names: Sequence[str], weight_name: str, *, on_globe: bool, allow_missing: bool
 ) -> None:
     """Refuse values that cannot be clustered, and turn infinities into missing values."""
-    _check_finite(block.values, names, allow_missing)
+    block.is_whole = _check_finite(block.values, names, allow_missing)
     if on_globe:
         longitudes, latitudes = block.values[:, :1], block.values[:, 1:]
         problem = "a latitude lies from -90 to 90; are longitude and latitude swapped?"
@@ -51,15 +53,25 @@ def check(
         _refuse(weights < 0, weights, [weight_name], "a weight cannot be negative")
 
 
-def _check_finite(values: Floats, names: Sequence[str], allow_missing: bool) -> None:
-    if values.min(initial=0) >= -LARGEST and values.max(initial=0) <= LARGEST:
-        return
+def _check_finite(values: Floats, names: Sequence[str], allow_missing: bool) -> bool:
+    """Returns whether none is missing."""
+    if _are_plain(values.ravel()):
+        return True
     missing = ~np.isfinite(values)
     if not allow_missing:
         _refuse(missing, values, names, "missing values are not allowed")
     values[missing] = np.nan
     problem = f"distances would overflow, so values must lie in the range ±{LARGEST:g}"
     _refuse(np.abs(values) > LARGEST, values, names, problem)
+    return False
+
+
+@kernel
+def _are_plain(values: Floats) -> bool:
+    count = 0
+    for at in range(len(values)):
+        count += abs(values[at]) <= LARGEST
+    return count == len(values)
 
 
 def _refuse(wrong: Mask, values: Floats, names: Sequence[str], problem: str) -> None:

@@ -19,13 +19,15 @@ import numpy as np
 
 from shoal.engine.arrays import Floats, Ints
 from shoal.engine.jit import inline, kernel
-from shoal.engine.lanes import fused
+from shoal.engine.lanes import NARROW, fused, if_less, load_narrow, store
 from shoal.engine.nearest import closest
 from shoal.engine.slabs import weight_at
 
 WEIGHT, SQUARES, CHILD = -3, -2, -1  # in an entry, after its mean
 HEADER, COUNT, NEXT = 8, -8, -7
 ROOT, NODES, HEIGHT, ENTRIES, FREE, MISSING, CLOCK = range(7)
+
+_PLACES = np.arange(NARROW, dtype=float)
 
 
 class Shape(NamedTuple):
@@ -94,7 +96,8 @@ def insert(
             path[level, 0], path[level, 1] = frame, place
             node = int(nodes[frame, (axes + 2) * width + place])
         for level in range(leaf + 1):
-            entry = nodes[path[level, 0], path[level, 1] :]
+            record, place = nodes[path[level, 0]], path[level, 1]
+            entry = record[place:]
             before = entry[axes * width]
             share = weight / (before + weight)
             merged = entry[(axes + 1) * width] + own + gaps[level] * before * share
@@ -102,9 +105,12 @@ def insert(
                 _add_entry(shape, frames, point, weight, own)
                 break
             entry[axes * width], entry[(axes + 1) * width] = before + weight, merged
+            # A whole vector is stored, since the next row's load would wait for a part of one.
+            others, at = abs(load_narrow(_PLACES, 0) - place % NARROW), place & -NARROW
             for axis in range(axes):
-                mean = entry[axis * width]
-                entry[axis * width] = fused(point[axis] - mean, share, mean)
+                means = load_narrow(record, axis * width + at)
+                moved = fused(means - point[axis], -share, means)
+                store(record, axis * width + at, if_less(others, 0.5, moved, means))
     return len(points)
 
 

@@ -7,7 +7,7 @@ happens to be never changes what becomes of it.
 import os
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -161,5 +161,9 @@ class CfTree:
             data, at = data[count:], at + count
 
     @cached_property
+    def _scratch(self) -> IO[bytes]:
+        return self._workspace.scratch_file(self)
+
+    @cached_property
     def _file(self) -> int:
-        return self._workspace.scratch_file(self).fileno()
+        return self._scratch.fileno()

@@ -68,7 +68,7 @@ class Em(Method[GaussianMixture]):
         likelihood = -math.inf
         for iteration in range(1, self.asked.max_iter + 1):
             before, (model, likelihood) = likelihood, self._step(rows, model)
-            converged = abs(likelihood - before) < self.asked.tol
+            converged = bool(abs(likelihood - before) < self.asked.tol)
             self.facts |= {"iterations": iteration, "converged": converged}
             if converged:
                 break

@@ -158,7 +158,8 @@ class Space:
         if groups is not None:
             points = np.column_stack([groups * GROUP_GAP, points])
         rows = Rows(points, np.arange(start, start + len(block)), block.weights)
-        if any(np.isnan(a.min(initial=0)) for a in (points, block.weights) if a is not None):
+        doubtful = [block.weights] + [points] * (self.is_projected or not block.is_whole)
+        if any(np.isnan(a.min(initial=0)) for a in doubtful if a is not None):
             return rows.chosen(_is_usable(points, block.weights))
         return rows
 

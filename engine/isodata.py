@@ -3,11 +3,13 @@
 The paper's limits are distances that few users can guess. Without them, shapes decide. The
 *separation* of two sets of rows is the distance between their means over the sum of their
 deviations along it: 1.32 for the halves of a Gaussian, 1.73 for those of a uniform stretch, and
-more when there is a gap. A cluster splits when its halves pass 2, and two merge below 1.65.
+more when there is a gap. A cluster splits where some cut across its widest axis passes 1.9
+(more, if it has few rows), and two clusters merge below 1.65.
 
 Rounds run on a sample first, and then on all the rows until nothing changes or a state returns.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -17,21 +19,20 @@ from shoal.engine.jit import kernel
 from shoal.engine.kmeans import Means
 from shoal.engine.models import Model
 from shoal.engine.nearest import nearest
-from shoal.engine.slabs import Slabs, weight_at
+from shoal.engine.slabs import Slab, Slabs, weight_at
 
-_SPLIT_ABOVE, _MERGE_BELOW = 2.0, 1.65
-_LEAST_SHAPED = 16  # rows; fewer seem to have gaps by chance
+_SPLIT_ABOVE, _MERGE_BELOW = 1.9, 1.65
+_LEAST_SIDE = 0.1  # of a cluster's weight, on either side of a cut
+_BINS, _BINS_PER_DEVIATION = 64, 8
 _MOST_ROUNDS = 40
 
 
 class _Shapes(NamedTuple):
-    """By cluster and axis: sums over rows, and then their means."""
+    """By cluster."""
 
     rows: Ints
     weights: Floats
-    squares: Floats  # of the gaps from the centre
-    gaps: Floats  # without their signs
-    above: Floats  # of the centre
+    squares: Floats  # by axis too: the mean square of the gaps from the centre
 
 
 class Isodata(Means):
@@ -64,36 +65,52 @@ class Isodata(Means):
             room = (self.asked.max_clusters or 4 * k) - len(centres)
             changed = self._merged(centres, shapes)
             if len(changed) == len(centres):
-                changed = self._split(centres, shapes, least, room)
+                changed = self._split(rows, centres, shapes, least, room)
             if len(changed) == len(centres):
                 return centres
             centres = changed
 
+    def _members(self, rows: Slabs, centres: Floats) -> Iterator[tuple[Slab, Ints]]:
+        return rows.map(lambda _, slab: (slab, nearest(self.metric, slab.points, centres).centres))
+
     def _shapes(self, rows: Slabs, centres: Floats) -> _Shapes:
-        sums = np.zeros((3, *centres.shape))
-        shapes = _Shapes(np.zeros(len(centres), np.int64), np.zeros(len(centres)), *sums)
-        for slab, found in rows.map(lambda _, s: (s, nearest(self.metric, s.points, centres))):
-            _add(slab.points, slab.weights, centres, found.centres, shapes)
-        sums /= np.maximum(shapes.weights, 1e-300)[:, None]
+        counts, squares = np.zeros(len(centres), np.int64), np.zeros(centres.shape)
+        shapes = _Shapes(counts, np.zeros(len(centres)), squares)
+        for slab, clusters in self._members(rows, centres):
+            _add(slab.points, slab.weights, centres, clusters, shapes)
+        squares /= np.maximum(shapes.weights, 1e-300)[:, None]
         return shapes
 
-    def _split(self, centres: Floats, shapes: _Shapes, least: float, room: int) -> Floats:
-        """Each along its widest axis, into the means of its two sides."""
-        at = np.arange(len(centres)), shapes.squares.argmax(axis=1)
-        variances, above = shapes.squares[at], np.clip(shapes.above[at], 1e-12, 1 - 1e-12)
-        apart = shapes.gaps[at] / (2 * above * (1 - above))
+    def _split(
+        self, rows: Slabs, centres: Floats, shapes: _Shapes, least: float, room: int
+    ) -> Floats:
+        """Each across its widest axis, into the means of its two sides."""
+        axes, deviations = shapes.squares.argmax(axis=1), np.sqrt(shapes.squares.max(axis=1))
+        bins = np.zeros((3, len(centres), _BINS))
+        for slab, clusters in self._members(rows, centres):
+            _bin(slab.points, slab.weights, centres, clusters, axes, deviations + 1e-300, bins)
+        below = bins.cumsum(axis=2)
+        weights, sums, squares = np.stack([below, below[..., -1:] - below], axis=1)
+        means, squares = (each / np.maximum(weights, 1e-300) for each in (sums, squares))
+        separations = (means[1] - means[0]) / np.sqrt(np.abs(squares - means**2) + 1e-30).sum(
+            axis=0
+        )
         if self.asked.max_std is None:
-            within = np.sqrt(np.maximum(variances - apart * shapes.gaps[at] / 2, 0))
-            is_wide = (apart > _SPLIT_ABOVE * 2 * within) & (shapes.rows >= _LEAST_SHAPED)
+            is_even = (
+                weights.min(axis=0) >= np.maximum(least, _LEAST_SIDE * shapes.weights)[:, None]
+            )
+            cuts = (separations * is_even).argmax(axis=1)
+            limits = _SPLIT_ABOVE * (1 + 2 / np.sqrt(np.maximum(shapes.rows, 1)))
+            is_wide = (separations * is_even).max(axis=1) > limits
         else:
-            is_wide = np.sqrt(variances) > self.task.space.ball(self.asked.max_std).radius
-        is_wide &= np.minimum(above, 1 - above) * shapes.weights >= least
+            cuts = np.full(len(centres), _BINS // 2 - 1)
+            is_wide = deviations > self.task.space.ball(self.asked.max_std).radius
+            is_wide &= weights[:, :, _BINS // 2 - 1].min(axis=0) >= least
         wide = np.flatnonzero(is_wide)
-        wide = wide[np.argsort(-variances[wide], kind="stable")[: max(room, 0)]]
-        lower, upper = centres.copy(), centres.copy()
-        lower[wide, at[1][wide]] -= (apart * above)[wide]
-        upper[wide, at[1][wide]] += (apart * (1 - above))[wide]
-        return np.concatenate([lower, upper[wide]])
+        wide = wide[np.argsort(-deviations[wide], kind="stable")[: max(room, 0)]]
+        sides = np.stack([centres, centres])
+        sides[:, wide, axes[wide]] += means[:, wide, cuts[wide]] * deviations[wide]
+        return np.concatenate([sides[0], sides[1, wide]])
 
     def _merged(self, centres: Floats, shapes: _Shapes) -> Floats:
         """Each cluster proposes its least separate neighbour, and the closest pairs go first."""
@@ -128,5 +145,16 @@ def _add(points: Floats, weights: Floats, centres: Floats, clusters: Ints, shape
         for axis in range(len(point)):
             gap = point[axis] - centres[cluster, axis]
             shapes.squares[cluster, axis] += weight * gap * gap
-            shapes.gaps[cluster, axis] += weight * abs(gap)
-            shapes.above[cluster, axis] += weight * (gap > 0)
+
+
+@kernel
+def _bin(
+    points: Floats, weights: Floats, centres: Floats, clusters: Ints, axes: Ints,
+    deviations: Floats, bins: Floats,
+) -> None:  # fmt: skip
+    """Weights, sums and squares along each cluster's axis, in its deviations."""
+    for row, cluster in enumerate(clusters):
+        gap = (points[row, axes[cluster]] - centres[cluster, axes[cluster]]) / deviations[cluster]
+        at = int(min(max(gap * _BINS_PER_DEVIATION + _BINS // 2, 0), _BINS - 1))
+        for power in range(3):
+            bins[power, cluster, at] += weight_at(weights, row) * gap**power

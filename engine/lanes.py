@@ -49,10 +49,10 @@ def _loader(width: int) -> Any:
         lanes = LanesType(array.dtype, width)
 
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            data = context.make_array(array)(context, builder, args[0]).data
             vector = context.get_value_type(lanes)
-            pointer = builder.bitcast(builder.gep(data, [args[1]]), vector.as_pointer())
-            return builder.load(pointer, align=8)
+            return builder.load(
+                _pointer(context, builder, array, args[0], args[1], vector), align=8
+            )
 
         return lanes(array, types.intp), emit
 
@@ -186,13 +186,49 @@ def _as_exponent(_: Any, lanes: Any) -> Any:
     return _lanewise((lanes,), emit)
 
 
+def _pointer(context: Any, builder: Any, kind: Any, array: Any, at: Any, target: Any) -> Any:
+    data = context.make_array(kind)(context, builder, array).data
+    return builder.bitcast(builder.gep(data, [at]), target.as_pointer())
+
+
 def _store(_: Any, array: Any, at: Any, lanes: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        data = context.make_array(array)(context, builder, args[0]).data
-        pointer = builder.bitcast(builder.gep(data, [args[1]]), args[2].type.as_pointer())
-        builder.store(args[2], pointer, align=8)
+        builder.store(
+            args[2], _pointer(context, builder, array, args[0], args[1], args[2].type), align=8
+        )
 
     return types.none(array, types.intp, lanes), emit
+
+
+def _store_turned(_: Any, array: Any, at: Any, rows: Any) -> Any:
+    """Store a tuple of 8 narrow lanes as 8 columns, `WIDE` elements apart."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vectors, half = cgutils.unpack_tuple(builder, args[2]), NARROW // 2
+        zips = [[i // 2 + start + i % 2 * NARROW for i in range(NARROW)] for start in (0, half)]
+        for _ in range(3):  # three perfect shuffles are a transposition
+            vectors = [
+                builder.shuffle_vector(*vectors[pair::half], ir.VectorType(_INT32, NARROW)(picks))
+                for pair in range(half)
+                for picks in zips
+            ]
+        for step, vector in enumerate(vectors):
+            place = builder.add(args[1], _INT64(step * WIDE))
+            builder.store(vector, _pointer(context, builder, array, args[0], place, vector.type), 8)
+
+    return types.none(array, types.intp, rows), emit
+
+
+def _prefetch(_: Any, array: Any, at: Any) -> Any:
+    """Start bringing an element into the cache."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = _pointer(context, builder, array, args[0], args[1], ir.IntType(8))
+        kind = ir.FunctionType(ir.VoidType(), [address.type, *[_INT32] * 3])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, *map(_INT32, (0, 3, 1))])
+
+    return types.none(array, types.intp), emit
 
 
 def _reduction(combine: Callable[..., Any]) -> Any:
@@ -208,7 +244,8 @@ def _reduction(combine: Callable[..., Any]) -> Any:
     return intrinsic(lambda _, lanes: (lanes.dtype(lanes), emit))
 
 
-fused, if_less, as_exponent, store = map(intrinsic, (_fused, _if_less, _as_exponent, _store))
+fused, if_less, as_exponent = map(intrinsic, (_fused, _if_less, _as_exponent))
+store, store_turned, prefetch = map(intrinsic, (_store, _store_turned, _prefetch))
 sum_of, least_of = _reduction(ir.IRBuilder.fadd), _reduction(_choice("<"))
 
 

@@ -17,7 +17,19 @@ import numpy as np
 from shoal.engine.arrays import Array, Floats, Ints
 from shoal.engine.disjoint_set import peek
 from shoal.engine.jit import inline, kernel
-from shoal.engine.lanes import WIDE, aligned, store
+from shoal.engine.lanes import (
+    NARROW,
+    WIDE,
+    aligned,
+    first_lanes,
+    if_less,
+    least_of,
+    load_wide,
+    lowest_bit,
+    prefetch,
+    store,
+    zeros_wide,
+)
 from shoal.engine.metrics import root
 from shoal.engine.nearest import Measure, between, gather, to_point, transpose, two_nearest
 from shoal.engine.slabs import Slab, Slabs, weight_at
@@ -74,7 +86,8 @@ def _room(centres: Floats, rows: int) -> _Room:
     (count, axes), lanes = centres.shape, aligned(centres.shape[1] + 5, WIDE)
     whole = np.empty(2 * count + 2 + min(rows, max(_WINDOW, WIDE * count)), np.int64)
     among, ends, order = whole[:count], whole[count : 2 * count + 2], whole[2 * count + 2 :]
-    return _Room(lanes[:axes], lanes[axes:-2], lanes[-2:], np.empty(count), among, ends, order)
+    margins = np.empty(count + -count % WIDE)
+    return _Room(lanes[:axes], lanes[axes:-2], lanes[-2:], margins, among, ends, order)
 
 
 def lloyd(
@@ -200,6 +213,9 @@ def _reassign(
         _sort(rows[moved:count], before[moved:count], room)
         for start in range(0, count - moved, WIDE):
             tile = room.order[start : min(start + WIDE, count - moved)]
+            for coming in room.order[start + WIDE : min(start + 2 * WIDE, count - moved)]:
+                for axis in range(0, min(points.shape[1], 4 * NARROW), NARROW):
+                    prefetch(points, coming * points.shape[1] + axis)
             _revisit(metric, points, tile, centres, room, state)
         for at in range(moved, count):
             has_moved = labels[rows[at]] != before[at]
@@ -250,8 +266,8 @@ def _candidates(
     Returns their count, and a distance. A row is at least that and `reaches[1]` from the rest.
     """
     margins, start = room.margins, 0
-    for centre in range(len(margins)):
-        margins[centre] = math.inf
+    for at in range(0, len(margins), WIDE):
+        store(margins, at, zeros_wide() + math.inf)
     while start < len(rows):
         label, end, reach = labels[rows[start]], start, 0.0
         store(room.reaches, 0, root(metric, to_point(metric, room.tile, centres.points[label - 1])))
@@ -261,15 +277,17 @@ def _candidates(
         for place in range(start, end):
             room.reaches[1, place] = reach - room.reaches[0, place]
         gaps, start = centres.gaps[label - 1], end
-        for centre in range(len(margins)):
-            margin = gaps[centre] - reach
-            margins[centre] = margin if margin < margins[centre] else margins[centre]
-    count, beyond = 0, math.inf
-    for centre, margin in enumerate(margins):
-        room.among[count] = centre
-        count += margin <= 0
-        beyond = min(beyond, margin if margin > 0 else math.inf)
-    return count, beyond
+        for at in range(0, len(margins), WIDE):
+            store(margins, at, min(load_wide(gaps, at) - reach, load_wide(margins, at)))
+    count, beyond = 0, zeros_wide() + math.inf
+    for at in range(0, len(margins), WIDE):
+        some = load_wide(margins, at)  # spare lanes repeat the last centre
+        near = (some <= 0.0) & first_lanes(len(room.among) - at)
+        beyond = min(beyond, if_less(0.0, some, some, math.inf))
+        while near:
+            room.among[count] = at + lowest_bit(near)
+            count, near = count + 1, near & (near - 1)
+    return count, least_of(beyond)
 
 
 @kernel

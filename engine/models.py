@@ -175,7 +175,7 @@ class Models:
     """The groups' models in the order of their digests, and their trees' nodes in that order."""
 
     fitted: Spool[Fitted]
-    nodes: Spool[Floats]  # no block has nodes of two trees
+    nodes: Spool[Floats]  # no block has nodes of two trees; all may be left out
 
     @classmethod
     def empty(cls, workspace: Workspace) -> Self:
@@ -212,4 +212,4 @@ class Finder:
         for _ in self.nodes():
             pass
         self._found = next(self._rest, None)
-        self._unread = self._found.nodes if self._found else 0
+        self._unread = self._found.nodes if self._found and self.models.nodes.rows else 0

@@ -9,20 +9,24 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
+from numba import types
 from numba.extending import overload
 
 from shoal.engine.arrays import Floats, Ints
 from shoal.engine.jit import INLINE_OPTIONS, inline, kernel
 from shoal.engine.lanes import (
+    NARROW,
     WIDE,
     Lanes,
     aligned,
     fused,
     if_less,
     least_of,
+    load_narrow,
     load_wide,
     lowest_bit,
     store,
+    store_turned,
     zeros_wide,
 )
 from shoal.engine.metrics import Euclidean, Metric, Mixed, fold, root
@@ -60,21 +64,48 @@ def between(metric: Measure, a: Floats, b: Floats) -> float:
 
 
 @inline
-def gather(points: Floats, rows: Ints, tile: Floats) -> None:
-    """Up to 32 rows as a tile. Spare lanes repeat the last."""
-    for place in range(WIDE):
-        point = points[rows[min(place, len(rows) - 1)]]
-        for axis in range(len(point)):
-            tile[axis, place] = point[axis]
+def gather(points: Floats, rows: Any, tile: Floats) -> None:
+    """Up to 32 rows, by an array or a range's ends, as a tile. Spare lanes repeat the last."""
+    axes = points.shape[1]
+    if axes < NARROW:
+        for axis in range(axes):
+            for place in range(WIDE):
+                tile[axis, place] = points[np.uint64(_nth(rows, place)), axis]
+        return
+    for place in range(0, WIDE, NARROW):
+        a, b = _nth(rows, place) * axes, _nth(rows, place + 1) * axes
+        c, d = _nth(rows, place + 2) * axes, _nth(rows, place + 3) * axes
+        e, f = _nth(rows, place + 4) * axes, _nth(rows, place + 5) * axes
+        g, h = _nth(rows, place + 6) * axes, _nth(rows, place + 7) * axes
+        for start in range(0, axes, NARROW):
+            at = min(start, axes - NARROW)
+            block = (
+                load_narrow(points, a + at), load_narrow(points, b + at),
+                load_narrow(points, c + at), load_narrow(points, d + at),
+                load_narrow(points, e + at), load_narrow(points, f + at),
+                load_narrow(points, g + at), load_narrow(points, h + at),
+            )  # fmt: skip
+            store_turned(tile, at * WIDE + place, block)
+
+
+def _nth(rows: Any, place: int) -> int:
+    """It exists in kernels only."""
+    raise NotImplementedError
+
+
+def _compiled_nth(rows: Any, place: Any) -> Any:
+    if isinstance(rows, types.Array):
+        return lambda rows, place: rows[np.uint64(min(place, len(rows) - 1))]
+    return lambda rows, place: min(rows[0] + place, rows[1] - 1)
+
+
+overload(_nth, jit_options=INLINE_OPTIONS, strict=False)(_compiled_nth)
 
 
 @inline
 def transpose(points: Floats, start: int, tile: Floats) -> None:
     """The same for the rows from `start`."""
-    for place in range(WIDE):
-        point = points[min(start + place, len(points) - 1)]
-        for axis in range(len(point)):
-            tile[axis, place] = point[axis]
+    gather(points, (start, len(points)), tile)
 
 
 def tiled(points: Floats) -> Floats:

@@ -30,6 +30,7 @@ from shoal.storage.catalog import Catalog, Entry
 from shoal.storage.extract import Extract
 from shoal.storage.model_table import read_model, write_model
 from shoal.storage.names import quote
+from shoal.storage.page_format import DamagedPage
 from shoal.storage.result_tables import ResultWriter
 
 
@@ -155,8 +156,12 @@ class _Run:
         basis = self.plan.previous and self.plan.previous.basis
         if not basis or not isinstance(self.plan.job.algorithm, Partitioner):
             return None
-        with self.home.catalog(writes=False) as catalog:
-            stored = read_model(self.workspace, catalog, basis.result, trees=True)
+        try:
+            with self.home.catalog(writes=False) as catalog:
+                stored = read_model(self.workspace, catalog, basis.result, trees=True)
+        except DamagedPage as damage:
+            logging.getLogger("shoal").warning("Fitting afresh, because %s.", damage)
+            return None
         head = json.loads(json.dumps(self._head(space)))
         return stored.models if stored and stored.head | head == stored.head else None
 

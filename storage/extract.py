@@ -176,6 +176,7 @@ class Extract:
         for column, reader, at in zip(self.selection.features, self._readers, places, strict=False):
             if isinstance(reader, CategoryReader) and reader.has_gaps:
                 settled(block.values[:, at], column in self.categories, keeps_null=self._keeps_null)
+                block.is_whole = False
         return block
 
     def _widened(self, block: Block, widths: list[int]) -> Block:
@@ -184,7 +185,7 @@ class Extract:
         values[:, np.repeat(np.array(widths) > 0, self.widths)] = block.values[
             :, np.repeat(np.array(widths) > 0, np.maximum(widths, 1))
         ]
-        return replace(block, values=values)
+        return replace(block, values=values, is_whole=False)
 
     def _block(self, batch: Batch) -> Block:
         columns = [each.read(c) for each, c in zip(self._readers, batch.numeric, strict=True)]
