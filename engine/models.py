@@ -69,7 +69,9 @@ class Model:
 
     def _assigned(self, space: Space, clusters: Ints, own: Floats, other: Floats) -> Assigned:
         if len(space.categories):
-            own, other = np.round(own * own, 12), other * other  # whole counts stay whole
+            own, other = own * own, other * other
+            if len(space.categories) == space.features:  # whole counts stay whole
+                own = np.round(own / self.gamma) * self.gamma
         else:
             own, other = space.distances(own), space.distances(other)
         is_square = self.power == 1 or space.is_squared

@@ -10,7 +10,7 @@ from shoal.engine.features import Space
 from shoal.engine.partitioners import ISODATA, Partitioner
 from shoal.engine.scores import USABLE, Scores, reading
 
-_BULK, _TINY = 0.9, 0.02  # shares of the weight
+_BULK, _TINY = 0.9, 0.05  # shares of the weight
 
 
 class Outcome:

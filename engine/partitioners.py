@@ -333,6 +333,8 @@ class KModes(Partitioner):
     def check(self) -> None:
         if self.metric is not None:
             raise InputError("kmodes takes its features from --columns, not from --lon and --lat")
+        if self.gamma == 0:
+            raise InputError("gamma must be above 0; to ignore the categories, use kmeans")
 
 
 @dataclass(kw_only=True, eq=False)
