@@ -39,7 +39,7 @@ def declared(*declarations: type) -> Callable[[Any], Any]:
             shown = each.default not in (None, ()) and each.metavar and "default" not in each.help
             text = each.help + (f" [default: {each.default}]" if shown else "")
             command = click.option(
-                *each.flags, each.name, metavar=each.metavar or None, is_flag=not each.metavar,
+                *each.flags, each.name, metavar=each.metavar or None, is_flag=not each.metavar or None,
                 help=text,
             )(command)  # fmt: skip
         return command

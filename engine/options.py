@@ -39,8 +39,8 @@ class Option(NamedTuple):
 
     @property
     def flags(self) -> list[str]:
-        names = (self.name, *self.aliases)
-        return ["-" * min(len(name), 2) + name.replace("_", "-") for name in names]
+        names = [f"--{self.name}", *("-" * min(len(name), 2) + name for name in self.aliases)]
+        return [name.replace("_", "-") for name in names]
 
 
 def option(default: Any, parse: Parser, metavar: str, help: str, *aliases: str) -> Any:
