@@ -39,8 +39,8 @@ def declared(*declarations: type) -> Callable[[Any], Any]:
             shown = each.default not in (None, ()) and each.metavar and "default" not in each.help
             text = each.help + (f" [default: {each.default}]" if shown else "")
             command = click.option(
-                *each.flags, each.name, metavar=each.metavar or None, is_flag=not each.metavar or None,
-                help=text,
+                *each.flags, each.name, metavar=each.metavar or None, help=text,
+                is_flag=not each.metavar or None,
             )(command)  # fmt: skip
         return command
 
