@@ -81,7 +81,7 @@ class _Modelled(Estimator):
 
     def score(self, X: ArrayLike, y: None = None) -> float:
         """The opposite of the rows' cost."""
-        return -float(self._costs(X).sum())
+        return -float(np.nansum(self._costs(X)))
 
     def _labelled(self, X: ArrayLike, measures: tuple[str, ...] = ()) -> Labels:
         from shoal.engine.models import Models
@@ -99,8 +99,11 @@ class _Modelled(Estimator):
             return by_models(Task(workspace, space, source), models, measures)
 
     def _costs(self, X: ArrayLike) -> Floats:
-        rows = self._new(X)
-        return self._model.assign(self._space, self._space.prepare(rows, 0).points).costs
+        """NaN for a row that has no direction."""
+        block = self._new(X)
+        rows, costs = self._space.prepare(block, 0), np.full(len(block), np.nan)
+        costs[rows.numbers] = self._model.assign(self._space, rows.points).costs
+        return costs
 
     def _keep(self, run: Run) -> None:
         from shoal.engine.features import degrees_of
@@ -170,11 +173,12 @@ class GaussianMixture(partitioners.GaussianMixture, _Modelled):
 
     def score(self, X: ArrayLike, y: None = None) -> float:
         """The mean log-likelihood."""
-        return float(self._costs(X).mean())
+        return float(np.nanmean(self._costs(X)))
 
     def bic(self, X: ArrayLike) -> float:
         """The Bayesian information criterion. Lower is better."""
         likelihoods = self._costs(X)
+        likelihoods = likelihoods[~np.isnan(likelihoods)]
         return float(self._parameters * np.log(len(likelihoods)) - 2 * likelihoods.sum())
 
     def _keep(self, run: Run) -> None:

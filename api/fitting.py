@@ -82,7 +82,7 @@ class Estimator(Algorithm):
         from shoal.engine.ids import Numbering
         from shoal.engine.summary import summarise
         from shoal.engine.task import Task
-        from shoal.storage.arrays import check_array
+        from shoal.storage.arrays import check_array, column_names
         from shoal.storage.sources import LooseRows
 
         asked = parsed(type(self), self.get_params())
@@ -110,6 +110,7 @@ class Estimator(Algorithm):
         codes = labels.codes.read(0, len(block))
         self.labels_ = np.append([NOISE] * -SKIPPED, ids).repeat(PART_STEP).take(codes)
         self._space, self.n_features_in_ = space, space.features
+        self._names: list[str] | None = column_names(X) if earlier is None else self._names
         self._keep(Run(asked, block, labels, codes, ids))
         for warning in labels.warnings:
             logging.getLogger("shoal").warning("%s", warning)
@@ -126,10 +127,11 @@ class Estimator(Algorithm):
 
     def _new(self, X: ArrayLike) -> Block:
         """Rows for the fitted space."""
-        from shoal.storage.arrays import matrix, read_array
+        from shoal.storage.arrays import in_order, matrix, read_array
 
         if not hasattr(self, "_space"):
             raise NotFitted(f"this {type(self).__name__} is not fitted yet; call fit first")
+        X = in_order(X, self._names)
         if self.metric == "haversine":
             X = self._as_degrees(matrix(as_floats(X, "X")))
         return read_array(X, self._space, "error").block

@@ -20,6 +20,7 @@ from shoal.engine import lottery
 from shoal.engine.arrays import Floats
 from shoal.engine.cf_nodes import CHILD, SQUARES, WEIGHT, Shape
 from shoal.engine.cf_tree import UNLIMITED, CfTree
+from shoal.engine.errors import InputError
 from shoal.engine.lanes import WIDE
 from shoal.engine.method import Method, method_for
 from shoal.engine.models import Model
@@ -55,8 +56,8 @@ class BirchMethod(Method[Birch]):
         self.facts |= {"exact": False, "tree": self._tree.facts | {"rows_kept": held}}
 
     @property
-    def capacity(self) -> int:
-        return self._inner.capacity
+    def clustered(self) -> Slabs:
+        return self._inner.clustered
 
     def draft(self, k: int) -> Model:
         return self._inner.draft(k)
@@ -81,6 +82,8 @@ class BirchMethod(Method[Birch]):
         held = 0 if self.task.adds_rows else fitted.rows
         if held and lottery.fingerprint(self.rows, held) != fitted.fingerprint:
             return 0
+        if fitted.facts["tree"]["shape"] != list(self._tree.shape):
+            raise InputError("the tree was built with other parameters; call fit to start again")
         self._tree.restore(fitted.facts["tree"], nodes())
         return held
 

@@ -40,9 +40,9 @@ class CfTree:
 
     @property
     def facts(self) -> dict[str, Any]:
-        """With its shape and its nodes, all that there is to know of it."""
+        """With its nodes, all that there is to know of it."""
         state = {name: int(self._frames.state[place]) for name, place in _STATE.items()}
-        return state | {"threshold": self.threshold}
+        return state | {"threshold": self.threshold, "shape": list(self.shape)}
 
     @property
     def entries(self) -> int:

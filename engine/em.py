@@ -178,7 +178,10 @@ class Em(Method[GaussianMixture]):
         return kept
 
     def _check_size(self, k: int) -> None:
-        if self._is_full and not self.task.workspace.affords(96 * k * self.rows.axes**2):
+        drafted = sum(range(self.asked.counts.start, k))
+        if self._is_full and not self.task.workspace.affords(
+            (96 * k + 8 * drafted) * self.rows.axes**2
+        ):
             raise InputError(
                 f"{k} full covariances of {self.rows.axes:,} features do not fit in memory; "
                 "use --covariance-type diag, or raise --memory"

@@ -15,6 +15,7 @@ import numpy as np
 from shoal.engine import lottery
 from shoal.engine.arrays import Floats
 from shoal.engine.blocks import Block, check
+from shoal.engine.distinct import first_of_each
 from shoal.engine.errors import InputError
 from shoal.engine.features import Space
 from shoal.engine.lloyd import Limits, lloyd, settle
@@ -25,7 +26,7 @@ from shoal.engine.seeding import seeds
 from shoal.engine.slabs import Slab, Slabs
 from shoal.engine.tally import Axes, axes_of
 
-MOST_VALUES = 1 << 21  # in the centres together
+MOST_VALUES = 1 << 22  # in the centres together
 
 _LEAST_SAMPLE = 8192
 _SAMPLED_PER_CLUSTER = 100
@@ -41,10 +42,13 @@ class Means(Method[Any]):
             return self.model(self._refined(k))
         work = len(self.sample) * k * (self.rows.axes + 8)
         attempts = self.restarts(self.asked.n_init, work, _RESTART_WORK)
-        return self.model(self.best_start(self.sample, k, attempts, self.task.seed))
+        centres = self.best_start(self.sample, k, attempts, self.task.seed)
+        return self.model(centres[first_of_each(centres)])
 
     def finish(self, model: Model, k: int) -> Model:
-        return self.model(self.iterate(self.rows, model.centres))
+        """Centres that the sample had no rows for start empty, and so take far rows."""
+        spare = model.centres[[0] * (k - len(model))]
+        return self.model(self.iterate(self.rows, np.concatenate([model.centres, spare])))
 
     def model(self, centres: Floats) -> Model:
         return Model(centres, gamma=self.gamma)
@@ -59,12 +63,15 @@ class Means(Method[Any]):
         """The centres of the cheapest of several runs on rows in memory."""
         workspace, greedy = self.task.workspace, self.asked.init != "random"
         chosen = seeds(workspace, slab, self.metric, k, attempts, seed, greedy=greedy)
-        step, best = max(1, MOST_VALUES // (k * self.rows.axes)), (np.inf, slab.points[chosen[0]])
+        step, best = (
+            max(1, MOST_VALUES // (4 * k * self.rows.axes)),
+            (np.inf, slab.points[chosen[0]]),
+        )
         for at in range(0, attempts, step):
             starts = slab.points[chosen[at : at + step]]
             costs = settle(workspace, slab, self.metric, self._axes, starts, self.limits)
             best = min(best, (costs.min(), starts[costs.argmin()]), key=lambda each: each[0])
-        return np.asarray(best[1])
+        return np.array(best[1])
 
     def _refined(self, k: int) -> Floats:
         count = self.asked.n_init or _REFINING_SAMPLES

@@ -34,9 +34,9 @@ class Method(Generic[Asked]):
     blur: float = 0  # the variance of what each row stands for, on each axis
 
     @property
-    def capacity(self) -> int:
-        """The most clusters that there could be."""
-        return self.rows.rows
+    def clustered(self) -> Slabs:
+        """The rows, or whatever stands for them."""
+        return self.rows
 
     def draft(self, k: int) -> Model:
         """A model that is cheap enough to make for each of many values of k."""

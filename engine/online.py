@@ -24,11 +24,11 @@ class MacQueen(Means):
         rows, count = self.rows, len(model)
         axes, labels = axes_of(self.task.space, (), rows.axes), Vector(rows.workspace, rows.rows)
         tally, centres = empty_tally(axes, count), model.centres.copy()
-        for at, slab, found in rows.map(
+        for at, slab, own in rows.map(
             lambda at, slab: (at, slab, nearest(self.metric, slab.points, model.centres).centres)
         ):
-            _add_all(axes, tally, slab.points, slab.weights, found)
-            labels.write(at, found)
+            _add_all(axes, tally, slab.points, slab.weights, own)
+            labels.write(at, own)
         _centre_all(axes, tally, centres, np.empty(rows.axes))
         columns = aligned(rows.axes, count + -count % WIDE)
         columns[:, :count], columns[:, count:] = centres.T, np.inf
@@ -44,7 +44,8 @@ class MacQueen(Means):
             if converged:
                 break
         centres = columns[:, :count].T.copy()
-        return self.model(centres if tally.members.all() else self.iterate(rows, centres))
+        found = self.model(centres)
+        return found if count == k and tally.members.all() else super().finish(found, k)
 
 
 class MiniBatch(Means):

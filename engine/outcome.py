@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from shoal.engine.features import Space
-from shoal.engine.partitioners import ISODATA, Partitioner
+from shoal.engine.partitioners import Partitioner
 from shoal.engine.scores import USABLE, Scores, reading
 
 _BULK, _TINY = 0.9, 0.05  # shares of the weight
@@ -43,7 +43,7 @@ class Outcome:
     ) -> Iterator[tuple[str, str]]:
         asked, sizes = self._asked, scores.weights[scores.rows > 0]
         found, k = len(sizes), facts["k"] or asked.counts.start
-        if found < k and not isinstance(getattr(asked, "inner", asked), ISODATA):
+        if found < k and not asked.finds_own_k:
             if scores.is_perfect:
                 cause = "There is only 1 distinct row" if found == 1 else ""
                 cause = cause or f"There are only {found:,} distinct rows"

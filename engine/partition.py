@@ -29,8 +29,9 @@ from shoal.engine.task import Task
 def partition(task: Task, asked: Partitioner) -> Labels:
     if task.sample and getattr(asked, "exact", False):
         raise InputError("--exact and --sample do not go together")
-    if min(asked.counts[-1], task.source.rows) * task.space.features > MOST_VALUES:
-        raise InputError(f"k times the number of features may be at most {MOST_VALUES:,}")
+    if sum(min(k, task.source.rows) for k in asked.counts) * task.space.features > MOST_VALUES:
+        what = "k" if len(asked.counts) == 1 else "the sum of the values of k"
+        raise InputError(f"{what} times the number of features may be at most {MOST_VALUES:,}")
     workspace, models = task.workspace, Models.empty(task.workspace)
     most = max(1, min(asked.counts[-1], task.source.rows))
     writer = RowWriter(task, asked.adds if task.in_full else (), most)
@@ -85,16 +86,22 @@ class _Partition:
         self.parts += len(model)
 
     def _fit(self, method: Method[Any], rows: Slabs, earlier: Earlier | None) -> Model:
-        counts, most = self.asked.counts, method.capacity
-        if earlier and earlier.fitted.facts["k"] in counts:
+        counts, most = self.asked.counts, method.clustered.rows
+        if self.task.adds_rows:
+            rows = method.clustered
+        elif earlier and earlier.fitted.facts["k"] in counts:
             method.facts |= {key: earlier.fitted.facts.get(key) for key in ("k", "scores")}
-            return method.resume(earlier.fitted.model, min(method.facts["k"], most))
+            return self._resume(method, earlier.fitted.model, min(method.facts["k"], most))
         counts = range(counts.start, min(counts.stop, most + 1, rows.rows // 2 + 1))
         if len(counts) < 2:
             is_forced = len(self.asked.counts) > 1  # too few rows to choose, so choose next time
             method.facts["k"] = None if is_forced else counts.start
             return method.fit(min(counts.start, most))
-        drafts = [method.draft(k) for k in counts]
+        drafts = [method.draft(counts.start)]
+        for k in counts[1:]:
+            if len(draft := method.draft(k)) == len(drafts[-1]) == k - 1:
+                break  # there are no more distinct rows
+            drafts.append(draft)
         scores = self._scores(rows, drafts)
         ranks = [-(s.silhouette or 0) if s.bic is None else s.bic for s in scores]
         best = ranks.index(min(ranks))
@@ -103,9 +110,21 @@ class _Partition:
             method.facts["scores"] = [
                 {"k": k, "cost": float(s.costs.sum()), "bic": s.bic}
                 | {"silhouette": s.silhouette, "reading": reading(s.silhouette)}
-                for k, s in zip(counts, scores, strict=True)
+                for k, s in zip(counts, scores, strict=False)
             ]
         return method.finish(drafts[best], counts[best])
+
+    def _resume(self, method: Method[Any], earlier: Model, k: int) -> Model:
+        """The rows may have changed so much that a fresh start is clearly better."""
+        model, facts = method.resume(earlier, k), dict(method.facts)
+        if self.asked.finds_own_k or self.asked.has_tree:
+            return model
+        draft = method.draft(k)
+        kept, fresh = self._scores(method.clustered, [model, draft])
+        if fresh.is_clearly_better(kept):
+            return method.finish(draft, k)
+        method.facts |= facts
+        return model
 
     def _scores(self, rows: Slabs, models: list[Model]) -> list[Scores]:
         """In one scan. Threads share the models, so that each one's sums stay in order."""

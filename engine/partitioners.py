@@ -89,6 +89,11 @@ class Partitioner(Algorithm):
         return ("distance",)
 
     @property
+    def finds_own_k(self) -> bool:
+        """Whether k is only where it starts."""
+        return isinstance(getattr(self, "inner", self), ISODATA)
+
+    @property
     def figures(self) -> tuple[str, ...]:
         """Its columns of `<name>_clusters`."""
         return ("weight", "component") * ("probability" in self.adds) + ("cost", "silhouette")

@@ -20,6 +20,7 @@ from shoal.engine.slabs import Slab, weight_at
 
 STRONG, USABLE, WEAK = 0.7, 0.5, 0.25
 
+_CLEARLY = 0.01  # of a cost, or in the mean log-likelihood
 _MOST_SAMPLED, _LEAST_SAMPLED = 2048, 512
 _SAMPLED_VALUES = 1 << 17
 
@@ -50,11 +51,17 @@ class Scores:
             return None
         return float((self.silhouettes * self.weights).sum() / self.weights.sum())
 
+    def is_clearly_better(self, other: "Scores") -> bool:
+        gain = float(other.costs.sum() - self.costs.sum())
+        if isinstance(self._model, Mixture):
+            return bool(-gain > _CLEARLY * self.weights.sum())
+        return bool(gain > _CLEARLY * other.costs.sum())
+
     @property
     def bic(self) -> float | None:
         if not isinstance(self._model, Mixture):
             return None
-        rows = max(self.weights.sum(), self.rows.sum())
+        rows = self.rows.sum()  # heavier rows are no more evidence
         likelihood = self.costs.sum() * (rows / self.weights.sum())
         return float(self._model.parameters * math.log(rows) - 2 * likelihood)
 

@@ -24,9 +24,10 @@ from shoal.jobs.definition import Job, Resources, Target, check_table
 from shoal.jobs.home import Home
 from shoal.jobs.plan import exactly, result_name, select
 from shoal.storage import layout
-from shoal.storage.arrays import read_array
+from shoal.storage.arrays import in_order, read_array
 from shoal.storage.catalog import Entry
 from shoal.storage.database import Database
+from shoal.storage.extract import Extract
 from shoal.storage.model_table import StoredModel, read_model
 from shoal.storage.predictions import PredictionTable
 from shoal.storage.sources import LooseRows
@@ -70,6 +71,25 @@ class Predictor:
             return by_models(Task(workspace, space, source), self.stored.models, shown)
         both = source.with_anchors(blocks, self.stored.anchors)
         return by_anchors(Task(workspace, space, both), space.ball(*reach), source.rows)
+
+    def check(self, extract: Extract) -> None:
+        """Refuse rows that are not like the model's."""
+        assert self.entry.basis is not None
+        selection, widths = extract.selection, self.entry.basis.widths
+        extract.settle_widths(widths)
+        for name, has, wanted in zip(
+            exactly(selection.features), extract.widths, widths, strict=True
+        ):
+            if has != wanted:
+                raise InputError(f"{name} has {has} numbers a row, but the model has {wanted}")
+        kinds = zip(extract.text_groups, self.stored.head["text_groups"], strict=True)
+        for name, (is_text, was_text) in zip(exactly(selection.groups), kinds, strict=True):
+            if extract.rows and {is_text, was_text} == {True, False}:
+                here, there = ("text", "numbers") if is_text else ("numbers", "text")
+                raise InputError(
+                    f"the group {name} holds {here} here, but {there} in the clustering; "
+                    "predict a view that casts it"
+                )
 
     def selection(self, source: Database, table: str, target: Target) -> Selection:
         """The same features and groups in another table, with its own key if it has one."""
@@ -115,13 +135,7 @@ def predict_table(
             dialect = catalog.database.dialect if home.store else None
 
         extract = reading.read(workspace, home, predictor.job, selection, dialect)
-        assert predictor.entry.basis is not None
-        extract.settle_widths(widths := predictor.entry.basis.widths)
-        for column, width, wanted in zip(
-            exactly(selection.features), extract.widths, widths, strict=True
-        ):
-            if width != wanted:
-                raise InputError(f"{column} has {width} numbers a row, but the model has {wanted}")
+        predictor.check(extract)
         workspace.progress.stage("Labelling")
         labels = predictor.label(workspace, extract.source(predictor.space), extract, shown)
         counts = np.zeros(2, np.int64)
@@ -151,7 +165,8 @@ def predict_array(home: Home, typed: str, rows: Any) -> Ints:
         space, missing = predictor.space, predictor.job.data.missing
         if space.grouped:
             raise InputError("a clustering with groups predicts the rows of tables only")
-        block = read_array(rows, space, missing).block
+        assert predictor.entry.basis is not None
+        block = read_array(in_order(rows, predictor.entry.basis.features), space, missing).block
         source = LooseRows.of_blocks(workspace, space, [block], len(block))
         codes = predictor.label(workspace, source, [block], ()).codes
         return np.maximum(part_of(codes.read(0, len(block))), NOISE)

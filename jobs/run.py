@@ -203,6 +203,7 @@ class _Run:
     ) -> tuple[Entry, Vector]:  # fmt: skip
         """Everything here is one transaction, so a failure at any point leaves no trace."""
         name, head = self.plan.name, self._head(space)
+        head["text_groups"] = extract.text_groups
         catalog.lock(name)
         catalog.install()
         previous = catalog.entry(name)

@@ -150,7 +150,7 @@ class _Writer:
                 )
                 for a in self._axes
             ]
-            score = f"{_squares([f'({each})' for each in white])} / 2 - {offset}"
+            score = f"({_squares([f'({each})' for each in white])}) / 2 - {offset}"
         elif len(self._space.categories):
             terms, gamma = [f"{gap} * {gap}" for gap in gaps], next(columns)
             for axis in self._space.categories:

@@ -27,6 +27,22 @@ def matrix(values: Array) -> Array:
     return values
 
 
+def column_names(X: Any) -> list[str] | None:
+    """Those of a data frame, if they are text."""
+    names = list(getattr(X, "columns", [None]))
+    return names if all(isinstance(name, str) for name in names) else None
+
+
+def in_order(X: Any, fitted: Sequence[str] | None) -> Any:
+    """A data frame's features by their names at the fit."""
+    names = column_names(X)
+    if names is None or fitted is None or names == list(fitted):
+        return X
+    for name in sorted(set(fitted) - set(names)):
+        raise InputError(f"X has no column {name!r}{suggestion(name, names)}")
+    return X[list(fitted)]
+
+
 def read_array(X: Any, space: Space, missing: str | None) -> ArrayRows:
     """New rows for a fitted space. `X` itself is never changed."""
     if space.fit.is_category is None:

@@ -165,10 +165,22 @@ class Extract:
     def labelled(self, labels: Labels) -> Iterator[Labelled]:
         """Each block of carried columns, with its rows' codes and their columns of measures."""
         start, extras = 0, labels.measures
+        step = max(1, extras.values.window // 2) if extras else sys.maxsize
         for block in self.carried:
-            measures = extras.split(extras.values.read(start, len(block))) if extras else {}
-            yield block.columns, labels.codes.read(start, len(block)), list(measures.values())
-            start += len(block)
+            for at in range(0, len(block), step):
+                count, columns = min(step, len(block) - at), block.columns
+                if count < len(block):
+                    columns = [take(values, np.arange(at, at + count)) for values in columns]
+                measures = extras.split(extras.values.read(start, count)) if extras else {}
+                yield columns, labels.codes.read(start, count), list(measures.values())
+                start += count
+
+    @property
+    def text_groups(self) -> list[bool | None]:
+        """Whether each group column holds text, and not numbers; None if it has both."""
+        columns = (self.columns[self.selection.carried.index(c)] for c in self.selection.groups)
+        kinds = {Sort.INTEGER: False, Sort.REAL: False, Sort.TEXT: True}
+        return [None if c.type == "numeric" else kinds.get(c.sort) for c in columns]
 
     def _settled(self, block: Block) -> Block:
         """In place, which changes nothing the second time."""

@@ -104,6 +104,8 @@ def test_a_stored_tree_takes_more_rows(db):
         parts.partial_fit(part)
     assert (parts.subcluster_centers_ == whole.subcluster_centers_).all()
     assert parts.n_clusters_ == len(set(parts.predict(X))) == 4
+    with pytest.raises(shoal.InputError, match="other parameters"):
+        parts.set_params(branching_factor=50).partial_fit(X)
     tree = result.refresh().tree
     assert (tree["rows_kept"], tree["threshold"]) == (4000, whole.threshold_)
     assert tree["entries"] == len(whole.subcluster_centers_)

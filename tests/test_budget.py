@@ -80,3 +80,14 @@ def test_a_sample_and_grid_clustering(lite):
     facts = run(lite, "--columns", "x,y", "--eps", "2", "--min-samples", "3", "--sample", "9000")
     assert (facts["clusters"], facts["noise"]) == (1, 0)
     assert measured(lite, "run grid", "t", "--columns", "x,y")["clusters"] == 1
+
+
+@pytest.mark.parametrize(
+    "options",
+    ["kmeans", "em --probabilities --where id<200000 -k 60 --max-iter 1", "kmodes", "birch"],
+)
+def test_methods_of_k_clusters(lite, options):
+    fill(lite, 2_000_000, "i % 5 * 10 + i % 7 * 0.1 AS x, i % 3 AS y, i % 11 AS z")
+    method, *rest = options.split()
+    facts = measured(lite, f"run {method}", "t", "--columns", "x,y,z", "-k", 5, *rest)
+    assert facts["clusters"] >= 5

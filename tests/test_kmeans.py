@@ -142,10 +142,13 @@ def test_given_centres_are_in_the_columns_own_units(lite):
 
 
 def test_a_refresh_starts_from_the_last_centres(lite):
-    lite.points([0, 1, 4, 5, 9, 10])
+    lite.points([0, 0, 4, 4, 8, 8.01])
     result = shoal.connect(lite.url).cluster("t", "kmeans", columns="x", k=2, name="r")
-    lite.sql("UPDATE t SET x = x - 1.5 WHERE x > 8")
-    assert (result.refresh().cost, result.refresh(refit=True).cost) == (17.5, 13.75)
+    lite.sql("UPDATE t SET x = 7.99 WHERE x > 8")
+    result.refresh()
+    assert lite.labels() == [0, 0, 0, 0, 1, 1]
+    result.refresh(refit=True)
+    assert lite.labels() == [0, 0, 1, 1, 1, 1]
 
 
 @pytest.mark.parametrize("k", [2, 3, 5, 8, 15])

@@ -1,6 +1,7 @@
 """What holds for every method of k clusters, on both databases."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.metrics import adjusted_rand_score
 
@@ -87,6 +88,8 @@ def test_a_table_under_any_budget_gives_what_an_array_does(lite, method, monkeyp
         ample.predict(points).tolist() == estimator.predict(points).tolist() == lite.labels("ample")
     )
 
+    assert lite.labels("t", ample.expression()) == lite.labels("ample")
+
     monkeypatch.setattr("shoal.engine.slabs._MOST_SLAB_ROWS", 512)
     monkeypatch.setattr("shoal.engine.workspace._MOST_BLOCK_BYTES", 5000)
     monkeypatch.setattr("shoal.engine.workspace.Workspace.reserve", lambda *_: False)
@@ -159,7 +162,11 @@ def test_sql_reads_stored_text_and_arrays_as_a_run_does(db, method, options):
     rows = [
         (i, f"[{x}, {y}]", f" {x * y:.3f}", str(days[i]), "tf"[i % 2]) for i, (x, y) in enumerate(X)
     ]
-    rows += [(600, "", "1", "2024-01-01", "t"), (601, "[1, 2]", "", "2024-01-01 10:00", "true")]
+    rows += [
+        (600, "", "1", "2024-01-01", "t"),
+        (601, "[1, 2]", "", "2024-01-01 10:00", "true"),
+        (602, "{1,2}", "[1.5]", "2024-01-01 10:00:00+02", "f"),
+    ]
     db.table("t", 'id integer PRIMARY KEY, v text, "a""b" text, day text, flag text', rows)
     options = {"scale": "standard"} | options
     agrees_with_itself(db, run(db, method, columns=["v", 'a"b', "day", "flag"], **options))
@@ -206,6 +213,31 @@ def test_k_is_chosen_shown_and_kept(lite, command, method):
     lite.insert("t", [(600 + i, x + 99, y) for i, (x, y) in enumerate(X[TRUTH == 0].tolist())])
     assert command("refresh DB r --json", lite).json["k"] == 3
     assert command("refresh DB r --refit --json", lite).json["k"] == 4
+
+
+@pytest.mark.parametrize("method", ["kmeans", "em diag", "birch"])
+def test_a_refresh_does_not_cling_to_a_model_that_the_rows_have_outgrown(lite, method):
+    lite.points(X[TRUTH == 0])
+    result = run(lite, method)
+    for blob in (1, 2):
+        lite.insert(
+            "t", [(200 * blob + i, *row) for i, row in enumerate(X[blob == TRUTH].tolist())]
+        )
+        result.refresh()
+    assert lite.column("SELECT size FROM r_clusters") == [200] * 3
+
+
+def test_the_choice_of_k_ignores_the_scale_of_weights_and_ends_with_the_distinct_rows():
+    assert shoal.GaussianMixture().fit(X, sample_weight=np.full(600, 1000)).n_clusters_ == 3
+    assert [row["k"] for row in shoal.KMeans().fit(X[:4].repeat(20, axis=0)).scores_] == [2, 3, 4]
+
+
+def test_a_data_frames_features_go_by_their_names():
+    frame = pd.DataFrame(X, columns=["x", "y"])
+    model = shoal.KMeans(n_clusters=3).fit(frame)
+    assert (model.predict(frame.assign(z=0)[["z", "y", "x"]]) == model.labels_).all()
+    with pytest.raises(shoal.InputError, match="no column 'y'"):
+        model.predict(frame.rename(columns={"y": "z"}))
 
 
 def test_a_score_that_rests_on_outliers_is_doubted(lite):

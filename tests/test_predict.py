@@ -86,6 +86,9 @@ def test_unknown_groups_and_other_databases(pg, lite, caplog):
     result.predict("t", into="p")
     assert lite.labels("p") == pg.labels("t", result.expression()) == [*lite.labels(), None]
     assert "never saw" in caplog.text
+    pg.sql("CREATE TABLE imported AS SELECT id, x, y, z::text FROM t")
+    with pytest.raises(shoal.InputError, match="group z holds text here, but numbers"):
+        result.predict("imported", into="p")
 
 
 def test_what_cannot_predict(lite, command):

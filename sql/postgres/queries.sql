@@ -195,4 +195,4 @@ CASE WHEN {value} ~ '^\s*\d\d\d\d-.*:.*([zZ+-]|UTC)' THEN date_part('epoch', {va
      WHEN {value} ~ '^\s*\d\d\d\d-' THEN date_part('epoch', {value}::timestamp)
      WHEN {value} ~ ':' THEN date_part('epoch', {value}::interval)
      WHEN {value} ~* '^\s*(t|true|f|false)\s*$' THEN {value}::bool::int
-     ELSE nullif(btrim({value}), '')::float8 END
+     ELSE nullif(btrim({value}, ' []{{}}'), '')::float8 END

@@ -32,10 +32,14 @@ SELECT origin FROM pragma_index_list(:name) WHERE "unique";
 CASE WHEN CAST({value} AS REAL) = {value} AND abs(CAST({value} AS REAL)) < 9e999 THEN CAST({value} AS REAL) END
 
 -- name: number
-CASE WHEN CAST({value} AS REAL) = {value} AND abs(CAST({value} AS REAL)) < 9e999 THEN CAST({value} AS REAL)
-     WHEN trim({value}) GLOB '????-??-??*' THEN round((julianday(trim({value})) - 2440587.5) * 86400, 3)
-     WHEN {value} GLOB '*:??*' THEN round((julianday('1970-01-01 ' || printf('%02d', {value}) || substr({value}, instr({value}, ':'))) - 2440587.5) * 86400, 3)
-     WHEN lower(trim({value})) IN ('true', 't') THEN 1.0 WHEN lower(trim({value})) IN ('false', 'f') THEN 0.0 END
+-- For a column that may hold text. {text} is the value with no spaces or brackets around it.
+CASE WHEN CAST({value} AS REAL) = {value} THEN nullif(nullif(CAST({value} AS REAL), 9e999), -9e999)
+     WHEN CAST({text} AS REAL) = {text} THEN CAST({text} AS REAL)
+     WHEN {text} GLOB '????-??-??*' THEN round((julianday(replace(upper({text}), ' UTC', '')
+         || CASE WHEN {text} GLOB '*:??*[+-]??' THEN ':00' ELSE '' END) - 2440587.5) * 86400, 3)
+     WHEN {text} GLOB '*:??*' THEN 3600.0 * CAST({text} AS INTEGER) + 60 * substr({text}, instr({text}, ':') + 1, 2)
+         + CAST(substr({text}, instr({text}, ':') + 4) AS REAL)
+     WHEN lower({text}) IN ('true', 't') THEN 1.0 WHEN lower({text}) IN ('false', 'f') THEN 0.0 END
 
 -- name: category
 CASE WHEN CAST({value} AS NUMERIC) = {value} AND trim({value}) NOT GLOB '0[0-9]*' THEN CAST({value} AS NUMERIC)

@@ -128,7 +128,9 @@ class SqliteDatabase(Database):
             listed = f"replace(replace(nullif({value}, ''), '{{', '['), '}}', ']')"
             value = f"json_extract({listed}, '$[{element}]')"
         is_plain = column.sort in (Sort.INTEGER, Sort.REAL) or element is not None
-        return statements("sqlite")["plain_number" if is_plain else "number"].format(value=value)
+        return statements("sqlite")["plain_number" if is_plain else "number"].format(
+            value=value, text=f"trim({value}, ' []{{}}')"
+        )
 
     def as_category(self, column: Column, value: str) -> str:
         return statements("sqlite")["category"].format(value=value)
