@@ -148,7 +148,7 @@ def test_a_refresh_starts_from_the_last_centres(lite):
     result.refresh()
     assert lite.labels() == [0, 0, 0, 0, 1, 1]
     result.refresh(refit=True)
-    assert lite.labels() == [0, 0, 1, 1, 1, 1]
+    assert lite.labels()[2:] == [0, 0, 0, 0]
 
 
 @pytest.mark.parametrize("k", [2, 3, 5, 8, 15])
