@@ -7,24 +7,28 @@ from shoal.engine.errors import InputError, ShoalError
 
 if TYPE_CHECKING:
     from shoal.connection import Clustering, Connection, connect
-    from shoal.estimators import (
+    from shoal.estimators import DBSCAN, HDBSCAN, OPTICS, AgglomerativeClustering, GridClustering
+    from shoal.indexes import Index
+    from shoal.model_estimators import (
         CLARANS,
-        DBSCAN,
+        CURE,
         ISODATA,
         PAM,
         Birch,
         GaussianMixture,
-        GridClustering,
         KMeans,
         KModes,
     )
-    from shoal.indexes import Index
 
 __all__ = [
     "CLARANS",
+    "CURE",
     "DBSCAN",
+    "HDBSCAN",
     "ISODATA",
+    "OPTICS",
     "PAM",
+    "AgglomerativeClustering",
     "Birch",
     "Clustering",
     "Connection",
@@ -41,6 +45,9 @@ __all__ = [
 # NumPy, Numba and the database drivers load only when they are first needed.
 _HOMES = {
     "Index": "indexes",
+    **dict.fromkeys(
+        ("DBSCAN", "OPTICS", "HDBSCAN", "GridClustering", "AgglomerativeClustering"), "estimators"
+    ),
     **dict.fromkeys(("Clustering", "Connection", "connect"), "connection"),
 }
 
@@ -48,7 +55,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'shoal' has no attribute {name!r}")
-    return getattr(import_module(f"shoal.{_HOMES.get(name, 'estimators')}"), name)
+    return getattr(import_module(f"shoal.{_HOMES.get(name, 'model_estimators')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import click
 
 from shoal import cli_index, console, flags
-from shoal.engine.algorithms import ALGORITHMS
+from shoal.engine.algorithms import ALGORITHMS, DBSCAN
 from shoal.engine.declaration import Algorithm
 from shoal.engine.errors import InputError, ShoalError
-from shoal.jobs.definition import Data, Resources, Target
+from shoal.jobs.definition import Cut, Data, Resources, Suggestion, Target
 
 if TYPE_CHECKING:
     from shoal.connection import Clustering
@@ -102,6 +102,34 @@ def predict(
     console.print_prediction(facts, as_json)
 
 
+@shoal.command()
+@flags.database
+@flags.name
+@flags.declared(Cut, Resources)
+@flags.common
+def cut(
+    db: str, name: str, store: str | None, catalog_schema: str | None, as_json: bool, **options: Any
+) -> None:
+    """Read other clusters from a stored tree or order, without clustering again."""
+    with console.progress() as progress:
+        clustering = flags.connect(db, store, catalog_schema).clustering(name)
+        clustering.cut(progress=progress, **options)
+    _report(clustering, as_json)
+
+
+@shoal.command()
+@flags.database
+@click.argument("table")
+@flags.declared(Suggestion)
+@flags.declared(DBSCAN, Data, Resources, only=Suggestion.SHARES)
+@flags.json_flag
+def suggest(db: str, table: str, as_json: bool, **options: Any) -> None:
+    """Draw the k-distance curve, and suggest eps for DBSCAN. Nothing is written."""
+    with console.progress() as progress:
+        facts = flags.connect(db, None, None).suggest(table, progress=progress, **options)
+    console.print_suggestion(facts, db, as_json)
+
+
 @shoal.command("list")
 @flags.database
 @flags.common
@@ -124,12 +152,18 @@ def list_clusterings(as_json: bool, **where: Any) -> None:
     "--limit", default=10, type=click.IntRange(0, 2**31), help="Clusters to list [default: 10]."
 )
 @click.option("--sql", is_flag=True, help="Print a SQL expression that gives a row's cluster.")
+@click.option("--linkage-matrix", is_flag=True, help="Print the tree in SciPy's form, as CSV.")
 @flags.common
-def show(name: str, limit: int, sql: bool, as_json: bool, **where: Any) -> None:
+def show(
+    name: str, limit: int, sql: bool, linkage_matrix: bool, as_json: bool, **where: Any
+) -> None:
     """Show a clustering's definition and its largest clusters."""
     clustering = flags.connect(**where).clustering(name)
     if sql:
         console.print_expression(clustering.name, clustering.expression(), as_json)
+        return
+    if linkage_matrix:
+        console.print_matrix(clustering.name, clustering.linkage_matrix().tolist(), as_json)
         return
     largest = clustering.largest(limit)
     if as_json:

@@ -64,6 +64,14 @@ class Connection:
 
         return Clustering.of(home, run(home, job, progress, overwrite=overwrite))
 
+    def suggest(
+        self, table: str, *, progress: Progress | None = None, **options: Any
+    ) -> dict[str, Any]:
+        """DBSCAN's parameters for a table, with the options of `shoal suggest`. Writes nothing."""
+        from shoal.jobs.suggest import suggest
+
+        return suggest(self._home, table, options, progress)
+
     def clustering(self, name: str) -> "Clustering":
         """A clustering that was made earlier."""
         return Clustering.of(self._home, self._home.entry(name))
@@ -137,6 +145,7 @@ class Clustering:
     iterations: int | None = field(default=None, repr=False)
     converged: bool | None = field(default=None, repr=False)
     tree: dict[str, Any] | None = field(default=None, repr=False)  # BIRCH's
+    chosen: dict[str, Any] | None = field(default=None, repr=False)  # an automatic eps or max_eps
     categorical: list[str] | None = field(default=None, repr=False)
 
     @classmethod
@@ -164,6 +173,20 @@ class Clustering:
         entry = refresh(self._home, self._stored_name, resources, progress, refit=refit)
         vars(self).update(vars(self.of(self._home, entry)))
         return self
+
+    def cut(self, *, progress: Progress | None = None, **options: Any) -> Self:
+        """Publish other clusters from the stored tree or order, with the options of `shoal cut`."""
+        from shoal.jobs.cut import cut
+
+        entry = cut(self._home, self._stored_name, options, progress)
+        vars(self).update(vars(self.of(self._home, entry)))
+        return self
+
+    def linkage_matrix(self) -> Any:
+        """The tree in SciPy's form. Its leaves are in the order of their nodes."""
+        from shoal.jobs.cut import stored_linkage
+
+        return stored_linkage(self._home, self._stored_name)
 
     def predict(
         self, rows: Any, *, overwrite: bool = False, progress: Progress | None = None,

@@ -12,6 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from shoal.curve import drawn
+from shoal.engine.declaration import GREAT_CIRCLE
+from shoal.engine.options import length
 from shoal.engine.progress import Progress
 
 if TYPE_CHECKING:
@@ -81,6 +84,8 @@ def print_summary(clustering: "Clustering") -> None:
     )
     if c.index is not None:
         say(f"Read from the index {c.index}.")
+    for name, value in (c.chosen or {}).items():
+        say(f"Chose {_as_flag(name, value)} from a sample's distances.")
     if c.tree is not None:
         within = f" of threshold {c.tree['threshold']:.4g}" if "threshold" in c.tree else ""
         say(f"Clustered the {c.tree['entries']:,} leaf entries of a CF-tree{within}.")
@@ -138,6 +143,46 @@ def print_expression(name: str, expression: str, as_json: bool) -> None:
             say(line)
     else:
         print(expression)
+
+
+def print_matrix(name: str, rows: list[list[float]], as_json: bool) -> None:
+    if as_json:
+        print_json({"name": name, "linkage_matrix": rows})
+    else:
+        sys.stdout.writelines(
+            f"{a:.0f},{b:.0f},{height!r},{size:.0f}\n" for a, b, height, size in rows
+        )
+
+
+def print_suggestion(facts: dict[str, Any], db: str, as_json: bool) -> None:
+    for warning in facts["warnings"]:
+        complain(f"shoal: {warning}")
+    options = {k: v for k, v in facts["options"].items() if v != GREAT_CIRCLE}
+    words = [shlex.quote(_PASSWORD.sub(r"\1\2***", db)), shlex.quote(facts["table"])]
+    command = " ".join(["shoal run dbscan", *words, *(_as_flag(*each) for each in options.items())])
+    if as_json:
+        print_json(facts | {"command": command})
+        return
+    eps, rows = facts["eps"], facts["rows"] - facts["skipped"]
+    say(f"Distance to neighbour {facts['k']:,}, for {facts['sampled']:,} of {count(rows, 'row')}:")
+    for line in [
+        "",
+        *drawn(facts["curve"], length(eps), facts["valley"], "m" * isinstance(eps, str)),
+        "",
+    ]:
+        say(line)
+    print_table(
+        [
+            {
+                "eps": c["eps"],
+                "expected noise": f"{c['noise']:.1%}",
+                "": "suggested" * (c["eps"] == eps),
+            }
+            for c in facts["candidates"]
+        ]
+    )
+    say()
+    say(f"  {command}")
 
 
 def _as_flag(name: str, value: Any) -> str:

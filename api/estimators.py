@@ -1,27 +1,82 @@
 """The algorithms on arrays, in scikit-learn's style. scikit-learn itself is not needed."""
 
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from shoal.engine import algorithms, partitioners
+from shoal.engine import agglomerative, algorithms, hierarchies
 from shoal.engine.arrays import Floats, Ints
 from shoal.engine.blocks import Block
-from shoal.engine.errors import InputError
-from shoal.engine.labels import NOISE, Labels, is_core, part_of
-from shoal.engine.spill import Spool
+from shoal.engine.labels import NOISE, SKIPPED, is_core, part_of
+from shoal.engine.spill import Spool, Vector
 from shoal.engine.workspace import Workspace
-from shoal.fitting import Estimator, Run, jobs_option, seed_option
+from shoal.fitting import Estimator, Run, jobs_option
+from shoal.model_estimators import Modelled
 
-if TYPE_CHECKING:
-    from shoal.engine.features import Space
-    from shoal.engine.models import Fitted, Model
+
+class _ByRows(Estimator):
+    """New rows are labelled by a copy of some of the fitted ones."""
+
+    def predict(self, X: ArrayLike) -> Ints:
+        """The cluster of each row's nearest such row, if that is near enough, or else -1."""
+        from shoal.engine.predicting import by_rows
+        from shoal.engine.task import Task
+        from shoal.storage.sources import LooseRows
+
+        block, space = self._new(X), self._space
+        anchors = Block(self._values, self.labels_[self._rows].astype(float))
+        with Workspace(threads=self._threads) as workspace:
+            source = LooseRows.of_blocks(workspace, space, [block], len(block))
+            both = source.with_anchors([block], Spool.of(workspace, [anchors]))
+            codes = by_rows(
+                Task(workspace, space, both), len(block), self._reach, self._radii
+            ).codes
+        return np.maximum(part_of(codes.read(0, len(block))), NOISE)
+
+    def _keep(self, run: Run) -> None:
+        labels = run.labels
+        self._reach: Any = labels.reach
+        self._rows: Any = slice(None)
+        self._radii = None
+        if labels.radii is None:
+            self._rows = np.flatnonzero(is_core(run.codes))
+            self._values = run.block.values.take(self._rows, axis=0)
+        else:
+            from shoal.engine.predicting import Radii
+
+            self._radii = Radii.by_id(labels.radii, Vector.holding(Workspace(), run.ids))
+            self._values = run.block.values.copy()
+        self.n_clusters_ = int(self.labels_.max(initial=NOISE)) + 1
+
+
+class _WithTree(Estimator):
+    _vectors: list[Floats]
+
+    @property
+    def linkage_matrix_(self) -> Floats:
+        """The tree in SciPy's form."""
+        from shoal.engine.dendrogram import Dendrogram, linkage_matrix
+
+        with Workspace() as workspace:
+            tree = Dendrogram(workspace, *(Vector.holding(workspace, v) for v in self._vectors))
+            matrix = linkage_matrix(tree.nodes(Vector(workspace, sum(map(len, self._vectors)))))
+        matrix[:, 2] = self._as_given(matrix[:, 2])
+        return matrix
+
+    def _keep_tree(self, run: Run) -> None:
+        from shoal.engine.dendrogram import leaves_of
+
+        if structure := run.labels.structure:
+            self._vectors = [structure[name].read(0, 2**62) for name in ("leaves", "merges")]
+        else:
+            model = vars(self)["_model"]
+            self._vectors = [leaves_of(model.weights), model.merges]
 
 
 @dataclass(kw_only=True, eq=False)
-class DBSCAN(algorithms.DBSCAN, Estimator):
+class DBSCAN(algorithms.DBSCAN, _ByRows):
     """Exact DBSCAN, for `Connection.cluster` or for an array.
 
     On an array, `eps` defaults to 0.5. `metric="great-circle"` takes (longitude, latitude) in
@@ -31,215 +86,78 @@ class DBSCAN(algorithms.DBSCAN, Estimator):
 
     n_jobs: int | None = jobs_option()
 
-    def predict(self, X: ArrayLike) -> Ints:
-        """The cluster of each row's nearest core row within `eps`, or -1."""
-        from shoal.engine.predicting import by_anchors
-        from shoal.engine.task import Task
-        from shoal.storage.sources import LooseRows
-
-        block, space = self._new(X), self._space
-        anchors = Block(self._core_values, self.labels_[self.core_sample_indices_].astype(float))
-        with Workspace(threads=self._threads) as workspace:
-            source = LooseRows.of_blocks(workspace, space, [block], len(block))
-            both = source.with_anchors([block], Spool.of(workspace, [anchors]))
-            codes = by_anchors(
-                Task(workspace, space, both), space.ball(*self._reach), len(block)
-            ).codes
-        return np.maximum(part_of(codes.read(0, len(block))), NOISE)
-
     def _suit_arrays(self, *, in_radians: bool) -> None:
-        from shoal.engine.features import EARTH_RADIUS
-
         self.eps = 0.5 if self.eps is None else self.eps
-        if in_radians and not isinstance(self.eps, str):
-            self.eps = f"{self.eps * EARTH_RADIUS!r}m"
+        super()._suit_arrays(in_radians=in_radians)
 
     def _keep(self, run: Run) -> None:
-        self.core_sample_indices_ = np.flatnonzero(is_core(run.codes))
-        self._core_values = run.block.values.take(self.core_sample_indices_, axis=0)
-        self._reach, self._threads = (run.asked.eps, run.asked.p), run.asked.n_jobs
+        super()._keep(run)
+        self.core_sample_indices_ = self._rows
 
 
 @dataclass(kw_only=True, eq=False)
-class GridClustering(algorithms.GridClustering, Estimator):
+class GridClustering(hierarchies.GridClustering, _ByRows, _WithTree):
     """GRID clustering, for `Connection.cluster` or for an array. Fitting sets `labels_`."""
 
     n_jobs: int | None = jobs_option()
 
+    def _keep(self, run: Run) -> None:
+        super()._keep(run)
+        self._keep_tree(run)
+
 
 @dataclass(kw_only=True, eq=False)
-class _Modelled(Estimator):
-    """Fitting sets `labels_`, `cluster_centers_`, `inertia_`, `n_clusters_`, `n_iter_`,
-    `silhouette_`, `sample_silhouette_`, and `scores_` for each k that was tried."""
+class HDBSCAN(hierarchies.HDBSCAN, _ByRows, _WithTree):
+    """HDBSCAN, for `Connection.cluster` or for an array. Fitting also sets `probabilities_`."""
 
-    random_state: int | None = seed_option()
     n_jobs: int | None = jobs_option()
 
-    def predict(self, X: ArrayLike) -> Ints:
-        """Each row's cluster."""
-        return np.maximum(part_of(self._labelled(X).codes.read(0, 2**62)), NOISE)
+    def _keep(self, run: Run) -> None:
+        super()._keep(run)
+        self._keep_tree(run)
+        assert run.labels.measures is not None
+        self.probabilities_ = run.labels.measures.values.read(0, len(run.codes))[:, 0]
 
-    def score(self, X: ArrayLike, y: None = None) -> float:
-        """The opposite of the rows' cost."""
-        return -float(np.nansum(self._costs(X)))
 
-    def _labelled(self, X: ArrayLike, measures: tuple[str, ...] = ()) -> Labels:
-        from shoal.engine.models import Models
-        from shoal.engine.predicting import by_models
-        from shoal.engine.task import Task
-        from shoal.storage.sources import LooseRows
+@dataclass(kw_only=True, eq=False)
+class OPTICS(hierarchies.OPTICS, _ByRows):
+    """OPTICS, for `Connection.cluster` or for an array.
 
-        block, space = self._new(X), self._space
-        with Workspace(threads=self._threads) as workspace:
-            models, source = (
-                Models.empty(workspace),
-                LooseRows.of_blocks(workspace, space, [block], len(block)),
-            )
-            models.fitted.append(self._fitted)
-            return by_models(Task(workspace, space, source), models, measures)
+    Fitting also sets scikit-learn's `ordering_`, `reachability_`, `core_distances_`,
+    `predecessor_` and `cluster_hierarchy_`, and the `max_eps_` that was used.
+    """
 
-    def _costs(self, X: ArrayLike) -> Floats:
-        """NaN for a row that has no direction."""
-        block = self._new(X)
-        rows, costs = self._space.prepare(block, 0), np.full(len(block), np.nan)
-        costs[rows.numbers] = self._model.assign(self._space, rows.points).costs
-        return costs
+    n_jobs: int | None = jobs_option()
 
     def _keep(self, run: Run) -> None:
-        from shoal.engine.features import degrees_of
-
-        assert run.labels.models is not None
-        facts, self._threads = run.labels.facts, run.asked.n_jobs
-        if (fitted := next(iter(run.labels.models.fitted), None)) is None:
-            raise InputError("X has no rows to fit")
-        is_empty, ids = fitted.parts < 0, run.ids.copy()
-        ids[is_empty] = np.arange(len(ids) - is_empty.sum(), len(ids))
-        self._fitted: Fitted = replace(fitted, parts=ids)
-        self._model: Model = fitted.model
-        self._order = ids.argsort()
-        centres = self._model.centres[self._order]
-        centres = degrees_of(centres) if self._space.on_globe else centres
-        self.cluster_centers_ = (
-            np.radians(centres[:, ::-1]) if self.metric == "haversine" else centres
+        super()._keep(run)
+        assert run.labels.measures is not None
+        assert run.labels.tree is not None
+        measures = run.labels.measures.values.read(0, len(run.codes)).copy()
+        is_there = part_of(run.codes) != SKIPPED
+        measures[~is_there] = -1
+        positions, predecessors = measures[:, [0, 3]].T.astype(np.int64)
+        self.ordering_ = np.empty(is_there.sum(), np.int64)
+        self.ordering_[positions[is_there]] = np.flatnonzero(is_there)
+        distances = self._as_given(np.where(measures[:, 1:3] < 0, np.inf, measures[:, 1:3]))
+        self.reachability_, self.core_distances_ = distances.T.copy()
+        self.predecessor_ = np.append(self.ordering_, -1)[predecessors]
+        (clusters,) = run.labels.tree()
+        self.cluster_hierarchy_ = np.column_stack(
+            [clusters["first_position"], clusters["last_position"]]
         )
-        self.n_clusters_, self.inertia_, self.n_iter_ = len(ids), facts["cost"], facts["iterations"]
-        self.silhouette_, self.sample_silhouette_ = facts["silhouette"], facts["sample_silhouette"]
-        self.scores_, self.exact_ = facts["scores"], facts["exact"]
+        self.max_eps_ = run.asked.max_eps
 
 
 @dataclass(kw_only=True, eq=False)
-class KMeans(partitioners.KMeans, _Modelled):
-    """k-means, for `Connection.cluster` or for an array."""
+class AgglomerativeClustering(agglomerative.AgglomerativeClustering, Modelled, _ByRows, _WithTree):
+    """Linkage, for `Connection.cluster` or for an array. Fitting also sets `linkage_matrix_`."""
 
-
-@dataclass(kw_only=True, eq=False)
-class ISODATA(partitioners.ISODATA, _Modelled):
-    """ISODATA, for `Connection.cluster` or for an array."""
-
-
-class _WithMedoids(_Modelled):
-    def _keep(self, run: Run) -> None:
-        super()._keep(run)
-        rows = np.flatnonzero(is_core(run.codes))
-        self.medoid_indices_ = rows[self.labels_[rows].argsort()]
-
-
-@dataclass(kw_only=True, eq=False)
-class PAM(partitioners.PAM, _WithMedoids):
-    """PAM, for `Connection.cluster` or for an array. Fitting also sets `medoid_indices_`."""
-
-
-@dataclass(kw_only=True, eq=False)
-class CLARANS(partitioners.CLARANS, _WithMedoids):
-    """CLARANS, for `Connection.cluster` or for an array. Fitting also sets `medoid_indices_`."""
-
-
-@dataclass(kw_only=True, eq=False)
-class GaussianMixture(partitioners.GaussianMixture, _Modelled):
-    """EM, for `Connection.cluster` or for an array.
-
-    Fitting also sets `weights_`, `means_`, `covariances_` and `converged_`.
-    """
-
-    def predict_proba(self, X: ArrayLike) -> Floats:
-        """[row, cluster]"""
-        measures = self._labelled(X, ("probability", "probabilities")).measures
-        assert measures is not None
-        return np.asarray(measures.values.read(0, 2**62)[:, 1 + self._order])
-
-    def score_samples(self, X: ArrayLike) -> Floats:
-        """Each row's log-likelihood."""
-        return self._costs(X)
-
-    def score(self, X: ArrayLike, y: None = None) -> float:
-        """The mean log-likelihood."""
-        return float(np.nanmean(self._costs(X)))
-
-    def bic(self, X: ArrayLike) -> float:
-        """The Bayesian information criterion. Lower is better."""
-        likelihoods = self._costs(X)
-        likelihoods = likelihoods[~np.isnan(likelihoods)]
-        return float(self._parameters * np.log(len(likelihoods)) - 2 * likelihoods.sum())
+    def predict(self, X: ArrayLike) -> Ints:
+        """The cluster of each row's nearest leaf."""
+        return _ByRows.predict(self, X) if hasattr(self, "_values") else Modelled.predict(self, X)
 
     def _keep(self, run: Run) -> None:
-        super()._keep(run)
-        model: Any = self._model
-        self.weights_, self.means_ = model.weights[self._order], self.cluster_centers_
-        self.converged_, self._parameters = run.labels.facts["converged"], model.parameters
-        factors = model.factors[self._order]
-        if run.asked.covariance_type == "full":
-            roots = np.linalg.inv(factors)
-            self.covariances_ = roots @ roots.transpose(0, 2, 1)
-        else:
-            axes = slice(None) if run.asked.covariance_type == "diag" else 0
-            self.covariances_ = factors[:, axes, 0] ** -2
-
-
-@dataclass(kw_only=True, eq=False)
-class KModes(partitioners.KModes, _Modelled):
-    """k-modes and k-prototypes, for `Connection.cluster`, an array of any type, or a data frame.
-
-    `cluster_centers_` has the original values, and `categorical_` the positions of the categories.
-    """
-
-    def _read(self, asked: Any, X: ArrayLike) -> tuple[Block, "Space"]:
-        from shoal.engine.features import Fit, Space
-        from shoal.storage.arrays import read_mixed
-
-        block, self._readers = read_mixed(X, asked.categorical, asked.numeric)
-        kinds = [place in self._readers for place in range(block.values.shape[1])]
-        return block, Space(len(kinds), fit=Fit(is_category=kinds))
-
-    def _keep(self, run: Run) -> None:
-        super()._keep(run)
-        codes, self.cluster_centers_ = self.cluster_centers_, self.cluster_centers_.astype(object)
-        for place, reader in self._readers.items():
-            for cluster, code in enumerate(codes[:, place].tolist()):
-                self.cluster_centers_[cluster, place] = reader.original(code)
-        self.categorical_, self.gamma_ = list(self._readers), self._model.gamma
-        del self._readers
-
-
-@dataclass(kw_only=True, eq=False)
-class Birch(partitioners.Birch, _Modelled):
-    """BIRCH, for `Connection.cluster` or for an array.
-
-    Fitting also sets `threshold_`, and the leaf entries' `subcluster_centers_`.
-    """
-
-    def partial_fit(
-        self, X: ArrayLike, y: None = None, sample_weight: ArrayLike | None = None
-    ) -> Self:
-        """Add rows to the tree, and cluster its entries again. `labels_` are these rows'."""
-        if not hasattr(self, "_fitted"):
-            return self.fit(X, y, sample_weight)
-        return self._fit(X, sample_weight, (self._fitted, self._nodes))
-
-    def _keep(self, run: Run) -> None:
-        from shoal.engine.cf_nodes import leaf_means
-
-        super()._keep(run)
-        assert run.labels.models is not None
-        self._nodes: list[Floats] = list(run.labels.models.nodes)
-        self.threshold_ = run.labels.facts["tree"]["threshold"]
-        self.subcluster_centers_ = leaf_means(np.concatenate(self._nodes), self._space.axes)
+        vars(self).pop("_values", None)
+        (_ByRows if run.labels.structure else Modelled)._keep(self, run)
+        self._keep_tree(run)

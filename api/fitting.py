@@ -11,7 +11,7 @@ from shoal.engine.blocks import Block
 from shoal.engine.declaration import GREAT_CIRCLE, Algorithm
 from shoal.engine.errors import InputError, suggestion
 from shoal.engine.labels import NOISE, PART_STEP, SKIPPED, Labels
-from shoal.engine.options import option, parsed, values_of, whole
+from shoal.engine.options import option, options_of, parsed, values_of, whole
 from shoal.engine.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -104,14 +104,15 @@ class Estimator(Algorithm):
                 task.earlier, task.adds_rows = Models.empty(workspace), True
                 task.earlier.fitted.append(earlier[0])
                 task.earlier.nodes.extend(earlier[1])
+            asked = asked.with_chosen(asked.choose(task))
             labels = asked.cluster(task)
             records = summarise(workspace, space, [block], labels, shapes=False).records
             ids = Numbering(workspace, records, labels.parts, 0).finish().read(0, labels.parts)
-        codes = labels.codes.read(0, len(block))
-        self.labels_ = np.append([NOISE] * -SKIPPED, ids).repeat(PART_STEP).take(codes)
-        self._space, self.n_features_in_ = space, space.features
-        self._names: list[str] | None = column_names(X) if earlier is None else self._names
-        self._keep(Run(asked, block, labels, codes, ids))
+            codes = labels.codes.read(0, len(block))
+            self.labels_ = np.append([NOISE] * -SKIPPED, ids).repeat(PART_STEP).take(codes)
+            self._space, self.n_features_in_, self._threads = space, space.features, asked.n_jobs
+            self._names: list[str] | None = column_names(X) if earlier is None else self._names
+            self._keep(Run(asked, block, labels, codes, ids))
         for warning in labels.warnings:
             logging.getLogger("shoal").warning("%s", warning)
         return self
@@ -136,11 +137,22 @@ class Estimator(Algorithm):
             X = self._as_degrees(matrix(as_floats(X, "X")))
         return read_array(X, self._space, "error").block
 
+    def _as_given(self, distances: Floats) -> Floats:
+        """In radians, under scikit-learn's haversine."""
+        from shoal.engine.features import EARTH_RADIUS
+
+        return distances / EARTH_RADIUS if self.metric == "haversine" else distances
+
     def _as_degrees(self, values: Array) -> Floats:
         return np.degrees(values[:, ::-1], order="C") if self.metric == "haversine" else values
 
     def _suit_arrays(self, *, in_radians: bool) -> None:
-        """Fill in the defaults that only arrays have."""
+        """Fill in the defaults that only arrays have, and give angles a unit."""
+        for each in options_of(self) if in_radians else ():
+            if each.metavar == "DISTANCE" and isinstance(angle := getattr(self, each.name), float):
+                from shoal.engine.features import EARTH_RADIUS
+
+                setattr(self, each.name, f"{angle * EARTH_RADIUS!r}m")
 
     def _keep(self, run: Run) -> None:
         """Set the method's own fitted attributes."""

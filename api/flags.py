@@ -1,6 +1,6 @@
 """The arguments and options that several commands share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -28,7 +28,7 @@ def common(command: Any) -> Any:
     return store(schema(json_flag(command)))
 
 
-def declared(*declarations: type) -> Callable[[Any], Any]:
+def declared(*declarations: type, only: Collection[str] | None = None) -> Callable[[Any], Any]:
     """Flags for declared options. Their values stay text; the declaration parses them.
 
     An option with no metavar is a switch.
@@ -36,6 +36,8 @@ def declared(*declarations: type) -> Callable[[Any], Any]:
 
     def decorate(command: Any) -> Any:
         for each in reversed([each for part in declarations for each in options_of(part)]):
+            if only is not None and each.name not in only:
+                continue
             shown = each.default not in (None, ()) and each.metavar and "default" not in each.help
             text = each.help + (f" [default: {each.default}]" if shown else "")
             command = click.option(

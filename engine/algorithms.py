@@ -1,20 +1,19 @@
-"""The declarations of the density-based methods, and the list of all the algorithms."""
+"""The declaration of DBSCAN, and the list of all the algorithms."""
 
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from shoal.engine import partitioners
+from shoal.engine import agglomerative, hierarchies, partitioners
 from shoal.engine.declaration import (
     Algorithm,
     check_p,
     check_unit,
-    flat_metric_option,
     metric_option,
     p_option,
 )
 from shoal.engine.errors import InputError, suggestion
-from shoal.engine.options import at_least, distance, metres, option, whole
+from shoal.engine.options import distance, metres, option, whole
 
 if TYPE_CHECKING:
     from shoal.engine.features import Space
@@ -33,7 +32,8 @@ class DBSCAN(Algorithm):
 
     eps: float | str | None = option(
         None, distance, "DISTANCE",
-        "Rows at most this far apart are neighbours. On the globe it needs a unit: 150m, 2km, 1mi.",
+        "Rows at most this far apart are neighbours. On the globe it needs a unit: 150m, 2km, 1mi. "
+        "By default, what shoal suggest would say.",
     )  # fmt: skip
     min_samples: int = option(
         5, whole(1, 10**15), "N",
@@ -47,10 +47,21 @@ class DBSCAN(Algorithm):
         return ("core",)
 
     def check(self) -> None:
-        if self.eps is None:
-            raise InputError("dbscan needs eps: the distance within which rows are neighbours")
         check_p(self.metric, self.p)
         check_unit("eps", self.eps, self.metric)
+
+    def choose(self, task: "Task") -> dict[str, Any]:
+        if self.eps is not None:
+            return {}
+        from shoal.engine.k_distances import KDistances
+
+        found = KDistances(task, self.p, max(self.min_samples, 2)).valley()
+        return {} if found is None else {"eps": found}
+
+    def cluster(self, task: "Task") -> "Labels":
+        """With no eps chosen, no row has enough neighbours at any."""
+        nothing = "0m" if task.space.on_globe else 0.0
+        return Algorithm.cluster(replace(self, eps=self.eps or nothing), task)
 
     def label(self, task: "Task") -> "Labels":
         from shoal.engine.dbscan import Dbscan, bytes_per_row
@@ -76,45 +87,10 @@ class DBSCAN(Algorithm):
         return wider, space.ball(eps, self.p)
 
 
-@dataclass(kw_only=True, eq=False)
-class GridClustering(Algorithm):
-    """Clusters are the peaks of density among the buckets of a grid file."""
-
-    name = "grid"
-    predicts = False
-    for_more = "a smaller --min-cluster-size"
-    for_several = "a smaller --bucket-size or --contrast"
-
-    bucket_size: int | None = option(
-        None, whole(1, 10**5), "N", "The most rows in a bucket; by default it grows with the table."
-    )
-    contrast: float = option(
-        2.5, at_least(1), "X",
-        "A peak is a cluster when it is this many times as dense as the valley beside it.",
-    )  # fmt: skip
-    significance: float = option(
-        1.0, at_least(0), "Z",
-        "Its mean density must also be this many standard errors above that valley's.",
-    )  # fmt: skip
-    min_cluster_size: int | None = option(
-        None,
-        whole(1, 10**15),
-        "N",
-        "Smaller clusters are noise; by default, twice the bucket size.",
-    )
-    metric: str | None = flat_metric_option()
-
-    @property
-    def has_tree(self) -> bool:
-        return True
-
-    def label(self, task: "Task") -> "Labels":
-        from shoal.engine.grid import grid_clusters
-
-        return grid_clusters(task.workspace, task.space, task.source, self)
-
-
-_DECLARED: list[type[Algorithm]] = [DBSCAN, GridClustering, *partitioners.DECLARED]
+_DECLARED: list[type[Algorithm]] = [
+    DBSCAN, hierarchies.OPTICS, hierarchies.HDBSCAN, hierarchies.GridClustering,
+    *partitioners.DECLARED, agglomerative.AgglomerativeClustering, agglomerative.CURE,
+]  # fmt: skip
 ALGORITHMS = {each.name: each for each in _DECLARED}
 
 

@@ -11,9 +11,10 @@ import numpy as np
 
 from shoal.engine.arrays import Floats
 from shoal.engine.kmeans import Means
-from shoal.engine.models import Model, Splits
+from shoal.engine.models import Model
 from shoal.engine.nearest import nearest
 from shoal.engine.slabs import Slab, Slabs
+from shoal.engine.tree_models import Splits
 
 
 class Bisecting(Means):
@@ -36,7 +37,7 @@ class Bisecting(Means):
             nodes.append(centre)
             weights.append(part.spread.weight)
             costs.append(part.spread.weight * part.spread.variances.sum())
-            children.append(-1)
+            children.append(0)
             if costs[-1] > 0:
                 heapq.heappush(waiting, (-costs[-1], len(nodes) - 1, part))
 
@@ -49,10 +50,10 @@ class Bisecting(Means):
                 for side, centre in enumerate(pair):
                     add(self._side(part, pair, side), centre)
         links, points = np.array(children), np.array(nodes)
-        leaves = np.flatnonzero(links < 0)
-        links[leaves] = ~np.arange(len(leaves))
         sizes, squares = np.array([weights, costs])
-        return Splits(points[leaves], points=points, children=links, weights=sizes, costs=squares)
+        return Splits(
+            points[links == 0], points=points, children=links, weights=sizes, costs=squares
+        )
 
     def _side(self, rows: Slabs, pair: Floats, side: int) -> Slabs:
         def chosen(slab: Slab) -> Slab:

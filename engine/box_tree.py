@@ -32,7 +32,7 @@ class BoxTree:
         depth = max(leaves - 1, 0).bit_length()
         self.ball, self.order = ball, np.arange(size)
         self._workspace = workspace
-        self._tree = tree = Tree(
+        self.tree = tree = Tree(
             np.empty((leaves, axes, WIDE)),
             np.full((2 << depth, axes), np.inf),
             np.full((2 << depth, axes), -np.inf),
@@ -50,7 +50,7 @@ class BoxTree:
 
     def select(self, mask: Mask, *, is_last_use: bool = False) -> Self:
         rows = np.flatnonzero(mask)
-        chosen = self.alike(np.ascontiguousarray(self._tree.blocks[rows // WIDE, :, rows % WIDE]))
+        chosen = self.alike(np.ascontiguousarray(self.tree.blocks[rows // WIDE, :, rows % WIDE]))
         chosen.order = rows[chosen.order]
         return chosen
 
@@ -63,13 +63,13 @@ class BoxTree:
     def count(self, other: Self, weights: Ints, lack: Ints) -> None:
         most = int(lack.max(initial=0))
         typical = weights.mean() if len(weights) else 1
-        masses = np.zeros(len(other._tree.lows) if most > _BULK_COUNT * typical else 0, np.int64)
+        masses = np.zeros(len(other.tree.lows) if most > _BULK_COUNT * typical else 0, np.int64)
         if len(masses):
-            _weigh(other._tree, weights, most, masses)
+            _weigh(other.tree, weights, most, masses)
         self._join(tree_joins.count, other, weights, masses, lack)
 
     def link(self, other: Self, units: Ints, other_units: Ints, parent: Ints) -> None:
-        united = np.full(len(other._tree.lows), -1)
+        united = np.full(len(other.tree.lows), -1)
         self._join(tree_joins.link, other, other is self, units, other_units, parent, united)
 
     def nearest(self, other: Self) -> Ints:
@@ -80,9 +80,9 @@ class BoxTree:
     def _join(self, join: tree_joins.Join, other: Self, *arrays: object) -> None:
         def run(first: int, last: int) -> None:
             walk = tree_joins.start_walk(self._workspace.stop)
-            join(first, last, self.ball, self._tree, other._tree, walk, *arrays)
+            join(first, last, self.ball, self.tree, other.tree, walk, *arrays)
 
-        self._workspace.split(run, len(self._tree.blocks), _LEAF_GRAIN)
+        self._workspace.split(run, len(self.tree.blocks), _LEAF_GRAIN)
 
 
 @kernel

@@ -133,7 +133,7 @@ class Dbscan:
 
     def _lack(self, tile: range, rows: Rows, index: Neighbours) -> Ints:
         """How much weight each sorted row's neighbourhood lacks for the row to be core."""
-        need = self.min_samples * (1 if rows.weights is None else self._unit_weight)
+        need = self.min_samples * (1 if rows.weights is None else unit_weight(self.min_samples))
         narrow = rows.weights is None and need < 2**30
         lack: Array = np.full(len(index.order), int(need), np.int32 if narrow else np.int64)
         index.count(index, self._weights(rows, index), lack)
@@ -198,19 +198,22 @@ class Dbscan:
     def _start(self, tile: range) -> int:
         return int(self.pages.directory.starts[tile.start])
 
-    @property
-    def _unit_weight(self) -> float:
-        return 2.0 ** (_WEIGHT_BITS - self.min_samples.bit_length())
-
     def _weights(self, rows: Rows, index: Neighbours) -> Ints:
-        """Weights in fixed point, so that their sums do not depend on the order.
-
-        They are rounded up, so that ten weights of 0.1 reach 1, and so do 0.7 and 0.3.
-        """
         if rows.weights is None:
             return np.empty(0, np.int64)
-        capped = np.minimum(rows.weights[index.order], self.min_samples)
-        return np.ceil(capped * self._unit_weight).astype(np.int64)
+        return fixed_weights(rows.weights[index.order], self.min_samples)
+
+
+def unit_weight(min_samples: int) -> float:
+    return 2.0 ** (_WEIGHT_BITS - min_samples.bit_length())
+
+
+def fixed_weights(weights: Floats, min_samples: int) -> Ints:
+    """Weights in fixed point, so that their sums do not depend on the order.
+
+    They are rounded up, so that ten weights of 0.1 reach 1, and so do 0.7 and 0.3.
+    """
+    return np.ceil(np.minimum(weights, min_samples) * unit_weight(min_samples)).astype(np.int64)
 
 
 def chunk_size(rows: Rows) -> int:

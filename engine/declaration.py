@@ -1,9 +1,10 @@
 """What the algorithms' declarations share. They stay light, because `shoal --help` imports them."""
 
+from copy import copy
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from shoal.engine.errors import InputError
-from shoal.engine.options import choice, exponent, option
+from shoal.engine.options import checked, choice, exponent, option, options_of
 
 if TYPE_CHECKING:
     from shoal.engine.features import Space
@@ -12,6 +13,11 @@ if TYPE_CHECKING:
     from shoal.engine.task import Task
 
 GREAT_CIRCLE = "great-circle"
+CUTS = {
+    "n_clusters": "-k", "height": "--height", "eps": "--eps", "xi": "--xi",
+    "min_cluster_size": "--min-cluster-size",
+}  # fmt: skip
+
 _METRICS = ("euclidean", "manhattan", "chebyshev", "minkowski", "cosine", GREAT_CIRCLE)
 _ALIASES = {
     "l2": "euclidean",
@@ -38,14 +44,14 @@ def check_p(metric: str | None, p: float | str | None) -> None:
         raise InputError("p goes with the minkowski metric only")
 
 
-def check_unit(name: str, length: float | str, metric: str | None) -> None:
+def check_unit(name: str, length: float | str | None, metric: str | None) -> None:
     """A distance has a unit exactly when it is on the globe."""
     if isinstance(length, str) and metric != GREAT_CIRCLE:
         raise InputError(
             f"{name} {length} has a unit, which needs a longitude and a latitude; "
             "for other columns give a plain number, in their own units"
         )
-    if not isinstance(length, str) and metric == GREAT_CIRCLE:
+    if isinstance(length, int | float) and metric == GREAT_CIRCLE:
         raise InputError(f"on the globe {name} needs a unit, such as {length:g}m or {length:g}km")
 
 
@@ -61,7 +67,7 @@ class Algorithm:
     """What a declaration provides, besides its options."""
 
     name: ClassVar[str]
-    predicts: ClassVar[bool] = True
+    cuts: ClassVar[tuple[str, ...]] = ()  # the options that say where a tree is cut, one at a time
     takes_categories: ClassVar[bool] = False
     for_more: ClassVar[str] = ""  # what to try when everything is noise
     for_several: ClassVar[str] = ""  # and when everything is one cluster
@@ -83,6 +89,39 @@ class Algorithm:
 
     def check(self) -> None:
         """Refuse parameters that do not go together."""
+
+    def check_one_cut(self) -> None:
+        if all(getattr(self, name) is not None for name in self.cuts):
+            raise InputError(f"give either {' or '.join(self.cuts)}, and not both")
+
+    def recut(self, given: dict[str, Any]) -> Self:
+        """With another cut. `given` has some of the options of `shoal cut`."""
+        options = {name: each for each in options_of(self) for name in (each.name, *each.aliases)}
+        free = {*self.cuts, "min_cluster_size"} if self.has_tree and self.cuts else set()
+        taken = [name for name in CUTS if name in options and options[name].name in free]
+        if not taken:
+            raise InputError(f"this {self.name} clustering keeps no tree or order to cut")
+        if not given or given.keys() - taken:
+            flags = ", ".join(dict.fromkeys(CUTS[name] for name in taken))
+            raise InputError(f"say where to cut: {self.name} takes {flags}")
+        changed, values = copy(self), {options[name].name: value for name, value in given.items()}
+        for name in self.cuts if values.keys() & self.cuts else ():
+            setattr(changed, name, options[name].default)
+        for name, value in values.items():
+            setattr(changed, name, checked(name, options[name].parse, value))
+        if len(values) < len(given):
+            raise InputError("--height and --eps are the same thing; give one")
+        changed.check()
+        return changed
+
+    def choose(self, task: "Task") -> dict[str, Any]:
+        """Values for the parameters that were left to the data."""
+        return {}
+
+    def with_chosen(self, chosen: dict[str, Any] | None) -> Self:
+        changed = copy(self)
+        vars(changed).update(chosen or {})
+        return changed
 
     def cluster(self, task: "Task") -> "Labels":
         """Label the task's rows, through a sample if it asks for one."""

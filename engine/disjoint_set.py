@@ -121,4 +121,8 @@ class SpilledSets:
         roots, local = np.unique(self.find(pairs.ravel()), return_inverse=True)
         parent = np.arange(len(roots))
         _unite_pairs(parent, local.reshape(-1, 2))
-        self._above.put(roots, roots - roots[parent])
+        self.attach(roots, roots[parent])
+
+    def attach(self, roots: Ints, parents: Ints) -> None:
+        """No parent may be larger than its root."""
+        self._above.put(roots, roots - parents)

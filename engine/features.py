@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -19,8 +19,8 @@ from shoal.engine.blocks import Block
 from shoal.engine.declaration import GREAT_CIRCLE
 from shoal.engine.errors import InputError
 from shoal.engine.jit import kernel
-from shoal.engine.metrics import GROUP_GAP, Ball, ball
-from shoal.engine.options import LARGEST, metres
+from shoal.engine.metrics import GROUP_GAP, Ball, anywhere, ball
+from shoal.engine.options import LARGEST, length, metres
 
 EARTH_RADIUS = 6_371_008.8
 
@@ -36,6 +36,7 @@ class Fit:
     shift: list[float] | None = None
     scale: list[float] | None = None
     is_category: list[bool] | None = None
+    chosen: dict[str, Any] | None = None  # parameters that the user left to the data
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,32 @@ class Space:
         if self.on_globe:
             return np.asarray(2 * EARTH_RADIUS * np.arcsin(np.minimum(lengths / 2, 1)))
         return lengths * lengths / 2 if self.metric == "cosine" else lengths
+
+    def anywhere(self, p: float | str | None = None) -> Ball:
+        return anywhere(self.order(p))
+
+    def distances_of(self, within: Ball, totals: Floats) -> Floats:
+        """`distances`, from a ball's totals. Infinity stays."""
+        found = self.distances(np.array(within.metric.root(totals)))
+        return np.where(totals < math.inf, found, math.inf) if self.on_globe else found
+
+    def level(self, eps: float | str) -> float:
+        """The largest of `distances` that counts as within `eps`."""
+        reach = self.distances(np.array(self.ball(eps).radius)) if self.is_projected else 0
+        return max(float(reach), length(eps))
+
+    def ward_heights(self, lengths: Floats) -> Floats:
+        """They grow with the clusters, and so may pass any chord."""
+        return lengths * EARTH_RADIUS if self.on_globe else self.distances(lengths)
+
+    def unprepared(self, points: Floats) -> Floats:
+        """Points in the columns' own units; under cosine, as unit vectors."""
+        if self.is_projected:
+            return degrees_of(points) if self.on_globe else points
+        values: Floats = points * np.array(self.fit.scale or 1.0) + np.array(self.fit.shift or 0.0)
+        logs = values[:, self.logged]
+        values[:, self.logged] = np.copysign(np.expm1(np.abs(logs)), logs)
+        return values
 
     def fitted(self, blocks: Iterable[Block], scale: str, missing: str | None) -> Self:
         """This space with means and scales from `blocks`, which is scanned several times."""

@@ -17,15 +17,18 @@ from typing import NamedTuple
 import numpy as np
 
 from shoal.engine.access import Source
-from shoal.engine.algorithms import GridClustering
 from shoal.engine.arrays import Array, Floats, Ints
+from shoal.engine.dendrogram import WEIGHT, Dendrogram, leaves_of
 from shoal.engine.disjoint_set import find, unite
 from shoal.engine.errors import InputError
 from shoal.engine.features import Space
+from shoal.engine.hierarchies import GridClustering
 from shoal.engine.jit import inline, kernel
-from shoal.engine.labels import NOISE, SKIPPED, TREE_NODE, Labels, code_of
-from shoal.engine.spill import Spool
+from shoal.engine.labels import NOISE, SKIPPED, Labels, Structure
+from shoal.engine.nested import from_nodes, tree_of
+from shoal.engine.spill import Vector
 from shoal.engine.statistics import extent
+from shoal.engine.task import Task
 from shoal.engine.workspace import Workspace
 
 MOST_AXES = 8
@@ -47,13 +50,12 @@ class _Flood(NamedTuple):
     peaks: Ints  # where each bucket's path of densest neighbours ends
     clusters: Ints  # disjoint sets, as cut
     merged: Ints  # disjoint sets, with every merge made
-    tops: Ints  # for a root of `merged`, its node: a peak, or len(peaks) + i for merge i
-    merges: Ints  # (bucket, node, node)
+    merges: Ints  # (bucket, peak, peak)
 
 
-def grid_clusters(
+def grid_structure(
     workspace: Workspace, space: Space, source: Source, asked: GridClustering
-) -> Labels:
+) -> Structure:
     if space.axes > MOST_AXES:
         raise InputError(f"grid takes at most {MOST_AXES - space.grouped} features")
     size = asked.bucket_size or _default_size(space, source)
@@ -67,7 +69,7 @@ def grid_clusters(
     order = np.argsort(-densities, kind="stable")
     boxes, weights, densities = boxes[order], weights[order], densities[order]
 
-    peaks, clusters, merged, tops = (np.arange(len(boxes)) for _ in range(4))
+    peaks, clusters, merged = (np.arange(len(boxes)) for _ in range(3))
     totals = np.column_stack([counts[order], weights, volumes[order]])
     flood = _Flood(
         densities,
@@ -76,7 +78,6 @@ def grid_clusters(
         peaks,
         clusters,
         merged,
-        tops,
         np.empty((len(boxes), 3), int),
     )
     count, contrast = 0, math.log(asked.contrast)
@@ -84,15 +85,49 @@ def grid_clusters(
         pairs = pairs[pairs[:, 1] < pairs[:, 0]]
         count = _flood(pairs[np.lexsort(pairs.T[::-1])], contrast, asked.significance, flood, count)
     _flatten(clusters)
-    least = asked.min_cluster_size or min(2 * size, math.ceil(weights.sum()))
-    parts = np.where(totals[clusters, _WEIGHT] >= least, clusters, NOISE)
-
-    codes = np.append(code_of(SKIPPED), code_of(parts)[np.argsort(order)][bucket_of])
+    _flatten(merged)
+    tops, leaf_of = np.unique(peaks, return_inverse=True)
+    places = np.append(0, 1 + leaf_of[np.argsort(order)][bucket_of])
     for start, pages in buckets.pages.windows():
-        buckets.pages.write(start, codes[pages])
+        buckets.pages.write(start, places[pages])
     spacings = np.exp(-densities / space.dimensions)
-    tree = _tree(peaks, flood.merges[:count], spacings, weights, parts)
-    return Labels(buckets.pages, len(boxes), tree=Spool.of(workspace, [tree]))
+    leaves = Vector.holding(
+        workspace, leaves_of(np.bincount(leaf_of, weights).astype(float), spacings[tops])
+    )
+    edges = _edges(flood.merges[:count], np.unique(merged), spacings, boxes[:, 0] * space.grouped)
+    edges[:, 1:] = leaf_of[edges[:, 1:].astype(int)]
+    least = np.full(len(tops), min(2 * size, math.ceil(weights.sum())))
+    return {
+        "leaves": leaves, "merges": Dendrogram.of(workspace, leaves, [edges]).merges,
+        "peaks": Vector.holding(workspace, np.column_stack([leaf_of[clusters[tops]], least])),
+        "places": buckets.pages,
+    }  # fmt: skip
+
+
+def _edges(merges: Ints, roots: Ints, spacings: Floats, groups: Floats) -> Floats:
+    """(height, peak, peak), by group. The regions of one that never touch meet above all else."""
+    roots = roots[groups[roots].argsort(kind="stable")]
+    apart = np.column_stack([roots[:-1], roots[1:]])[groups[roots[:-1]] == groups[roots[1:]]]
+    ends = np.concatenate([merges[:, 1:], apart])
+    heights = np.append(spacings[merges[:, 0]], np.full(len(apart), 2 * spacings.max(initial=0)))
+    order: Ints = groups[ends[:, 0]].argsort(kind="stable")
+    return np.column_stack([heights[order], ends[order]])
+
+
+def grid_labels(task: Task, structure: Structure, asked: GridClustering) -> Labels:
+    """The structure's "peaks" have each leaf's cluster, and the usual least size."""
+    tree = tree_of(task, structure)
+    clusters, usual = structure["peaks"].read(0, len(tree.leaves)).T
+    least = asked.min_cluster_size or int(usual.max(initial=0))
+    if asked.n_clusters is not None or asked.height is not None:
+        return from_nodes(task, tree, *tree.cut(asked.n_clusters, asked.height, least))
+    sizes = np.bincount(clusters, tree.leaves.read(0, len(clusters))[:, WEIGHT])
+    parts = np.where(sizes[clusters] >= least, clusters, NOISE).tolist()
+    for one, other in tree.merges.read(0, len(tree.merges))[:, :2].astype(int).tolist():
+        parts.append(parts[one] if parts[one] == parts[other] else SKIPPED)
+    return from_nodes(
+        task, tree, Vector.holding(task.workspace, np.array(parts, int)), len(clusters)
+    )
 
 
 def _default_size(space: Space, source: Source) -> int:
@@ -120,7 +155,7 @@ def _volumes(space: Space, lows: Floats, highs: Floats) -> Floats:
 @kernel
 def _flood(pairs: Ints, contrast: float, significance: float, flood: _Flood, count: int) -> int:
     """`pairs` are (bucket, denser neighbour), sorted. Returns the count of merges."""
-    densities, counts, totals, peaks, clusters, merged, tops, merges = flood
+    densities, counts, totals, peaks, clusters, merged, merges = flood
     for i in range(len(pairs)):
         bucket, neighbour = pairs[i, 0], pairs[i, 1]
         if peaks[bucket] == bucket:
@@ -136,8 +171,8 @@ def _flood(pairs: Ints, contrast: float, significance: float, flood: _Flood, cou
             _absorb(flood, bucket, neighbour)
         mine, theirs = find(merged, bucket), find(merged, neighbour)
         if mine != theirs:
-            merges[count, 0], merges[count, 1], merges[count, 2] = bucket, tops[mine], tops[theirs]
-            tops[unite(merged, mine, theirs)] = len(peaks) + count
+            merges[count, 0], merges[count, 1], merges[count, 2] = bucket, mine, theirs
+            unite(merged, mine, theirs)
             count += 1
     return count
 
@@ -160,21 +195,3 @@ def _absorb(flood: _Flood, a: int, b: int) -> None:
             abs(totals[a, _VOLUME] - totals[b, _VOLUME]),
         )
         totals[root, _VOLUME] = larger + math.log1p(math.exp(-gap))
-
-
-def _tree(peaks: Ints, merges: Ints, spacings: Floats, weights: Array, parts: Ints) -> Array:
-    """The peaks by falling density, and then the merges in order."""
-    leaves = np.unique(peaks)
-    number = np.full(len(peaks) + len(merges), -1)
-    number[np.append(leaves, len(peaks) + np.arange(len(merges)))] = np.arange(
-        len(leaves) + len(merges)
-    )
-    tree = np.empty(len(leaves) + len(merges), TREE_NODE)
-    tree["parent"], tree["height"] = -1, spacings[np.append(leaves, merges[:, 0])]
-    sizes, owners = np.bincount(peaks, weights)[leaves].tolist(), parts[leaves].tolist()
-    for node, (left, right) in enumerate(number[merges[:, 1:]].tolist(), len(leaves)):
-        tree["parent"][[left, right]] = node
-        sizes.append(sizes[left] + sizes[right])
-        owners.append(owners[left] if owners[left] == owners[right] else SKIPPED)
-    tree["size"], tree["part"] = sizes, owners
-    return tree

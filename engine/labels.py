@@ -6,13 +6,13 @@ A *part* is a cluster under a provisional number. Parts need not be consecutive,
 may vary with the budget; `ids` turns them into the ids that users see. Code 0 is a skipped row.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from shoal.engine.arrays import Array, Floats, Ints, Mask
-from shoal.engine.spill import Spool, Vector
+from shoal.engine.spill import Vector
 
 if TYPE_CHECKING:
     from shoal.engine.models import Models
@@ -25,8 +25,12 @@ NEW_LOCATION = 2  # set on exactly one of the rows that share a point
 ANCHOR = CORE | NEW_LOCATION
 PART_STEP = 4
 
-TREE_NODE = np.dtype([("parent", "i8"), ("height", "f8"), ("size", "f8"), ("part", "i8")])
+TREE_NODE = np.dtype(
+    [("node", "i8"), ("parent", "i8"), ("height", "f8"), ("size", "f8"), ("part", "i8")]
+)
 """A root's parent is -1. `part` is the one part that all the node's rows are in, or SKIPPED."""
+
+Structure = dict[str, Vector]  # see `nested`
 
 
 class Extras(NamedTuple):
@@ -43,12 +47,14 @@ class Labels(NamedTuple):
     codes: Vector
     parts: int  # more than any part's number
     has_flags: bool = False  # whether the codes mark core rows and new locations
-    tree: Spool[Array] | None = None  # a dendrogram, as records of TREE_NODE
+    tree: Callable[[], Iterable[Array]] | None = None  # gives records that begin as TREE_NODE
+    structure: Structure | None = None  # what the labels were read from
     measures: Extras | None = None  # of each row
     figures: Extras | None = None  # of each part
     has_medoids: bool = False  # whether CORE marks each part's medoid
     models: "Models | None" = None  # these label new rows,
     reach: tuple[Any, Any] | None = None  # or the rows marked ANCHOR do, within this eps and p
+    radii: Floats | float | None = None  # or the nearest row does, within its part's radius
     facts: Mapping[str, Any] = {}
     warnings: Sequence[str] = ()
 

@@ -20,7 +20,7 @@ from shoal.engine.arrays import Floats, Ints
 from shoal.engine.disjoint_set import peek
 from shoal.engine.elementary import arcsine
 from shoal.engine.errors import InputError
-from shoal.engine.features import EARTH_RADIUS
+from shoal.engine.features import EARTH_RADIUS, Space
 from shoal.engine.jit import inline, kernel
 from shoal.engine.lanes import (
     WIDE,
@@ -90,8 +90,7 @@ class MedoidSearch(Method[Any]):
         if starts is None:
             starts = seeds(workspace, slab, self._metric, k, attempts, self.task.seed)
             starts = starts[:, : len(set(starts[0].tolist()))].copy()
-        form = _ARC if space.on_globe else _SQUARED if space.is_squared else _PLAIN
-        rows = _Rows(slab.points, tiled(slab.points), slab.every_weight, form)
+        rows = _Rows(slab.points, tiled(slab.points), slab.every_weight, form_of(space))
         costs, k = np.empty(len(starts)), starts.shape[1]
 
         def run(first: int, last: int) -> None:
@@ -121,8 +120,12 @@ class MedoidSearch(Method[Any]):
         return measure_of(self.task.space, self.task.space.order(self.asked.p))
 
 
+def form_of(space: Space) -> int:
+    return _ARC if space.on_globe else _SQUARED if space.is_squared else _PLAIN
+
+
 @inline
-def _costs(form: int, lengths: Lanes) -> Lanes:
+def as_costs(form: int, lengths: Lanes) -> Lanes:
     """`Space.distances`"""
     if form == _ARC:
         return arcsine(min(lengths * 0.5, 1.0)) * (2 * EARTH_RADIUS)
@@ -161,7 +164,7 @@ def _rank(metric: Measure, rows: _Rows, chosen: Ints, room: _Room) -> float:
     for tile, ranks in enumerate(room.ranks):
         two_nearest(metric, rows.tiles[tile], room.medoids, room.among, ranks)
         for at in range(WIDE, 3 * WIDE, WIDE):
-            store(ranks, at, _costs(rows.form, load_wide(ranks, at)))
+            store(ranks, at, as_costs(rows.form, load_wide(ranks, at)))
     for row, weight in enumerate(rows.weights):
         cost += weight * room.ranks[row // WIDE, 1, row % WIDE]
     return cost
@@ -176,7 +179,7 @@ def _price(metric: Measure, rows: _Rows, candidates: Floats, room: _Room) -> Non
     for row, weight in enumerate(rows.weights):
         ranks = room.ranks[row // WIDE, :, row % WIDE]
         at, own, other = int(ranks[0]) * WIDE, ranks[1], ranks[2]
-        costs = _costs(rows.form, root(metric, to_point(metric, candidates, rows.points[row])))
+        costs = as_costs(rows.form, root(metric, to_point(metric, candidates, rows.points[row])))
         gaps = min(costs, other) - own
         gains = fused(min(gaps, 0.0), weight, gains)
         store(changes, at, fused(max(gaps, 0.0), weight, load_wide(changes, at)))

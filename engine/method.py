@@ -70,7 +70,7 @@ def method_for(
 
     `is_source` says that these are all the rows of the task's source, which may have pages already.
     """
-    size = size or asked.usual_sample(rows.axes)
+    size = size or asked.usual_sample(rows.axes, rows.rows)
     if size is None or size >= rows.rows:
         return asked.method()(task, asked, rows, earlier)
     if len(task.space.categories):  # codes have no places for pages to follow

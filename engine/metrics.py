@@ -9,7 +9,6 @@ Cosine and great-circle distances are chords between unit vectors (see `features
 
 import math
 import struct
-import sys
 from bisect import bisect_right
 from functools import reduce
 from typing import Any, NamedTuple
@@ -158,9 +157,9 @@ def ball(p: float, radius: float, *, on_sphere: bool = False) -> Ball:
     return Ball(metric, float(radius), max(limit, metric.fold(0.0, radius)), on_sphere)
 
 
-def anywhere() -> Ball:
-    """A Euclidean ball that holds every row of one group, and none of another."""
-    return Ball(Euclidean(), math.inf, sys.float_info.max, False)
+def anywhere(p: float = 2) -> Ball:
+    """A ball that holds every row of one group, and none of another."""
+    return Ball(metric_of_order(p), math.inf, 1e308 if p == 2 else GROUP_GAP / 2, False)
 
 
 def at_any_scale(metric: Metric) -> Metric:

@@ -8,12 +8,10 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from shoal.engine import gaussians
-from shoal.engine.arrays import Array, Floats, Ints, Mask
+from shoal.engine.arrays import Floats, Ints, Mask
 from shoal.engine.features import Space
-from shoal.engine.jit import kernel
-from shoal.engine.labels import SKIPPED, TREE_NODE
 from shoal.engine.metrics import Euclidean, Mixed, metric_of_order
-from shoal.engine.nearest import Measure, between, given, nearest
+from shoal.engine.nearest import Measure, given, nearest
 from shoal.engine.spill import Spool
 from shoal.engine.workspace import Workspace
 
@@ -79,46 +77,6 @@ class Model:
 
 
 @dataclass(kw_only=True)
-class Splits(Model):
-    """Each row goes down a binary tree, to the nearer child; a tie goes to the first."""
-
-    kind: ClassVar[str] = "splits"
-
-    points: Floats  # the nodes' centres; the root is first
-    children: Ints  # a node's first child, which the second follows; ~cluster for a leaf
-    weights: Floats
-    costs: Floats
-
-    def assign(self, space: Space, points: Floats, width: int = 1) -> Assigned:
-        leaves = np.empty(len(points), np.int64)
-        _descend(Euclidean(), points, self.points, self.children, leaves)
-        return self._assigned(space, *given(Euclidean(), points, self.centres, leaves))
-
-    def among(self, chosen: Mask) -> tuple[Self, Ints]:
-        return self, np.arange(len(self))
-
-    def dendrogram(self, first_node: int, first_part: int) -> Array:
-        tree = np.empty(len(self.points), TREE_NODE)
-        inner = np.flatnonzero(self.children >= 0)
-        tree["parent"][0] = -1
-        for child in (0, 1):
-            tree["parent"][self.children[inner] + child] = first_node + inner
-        tree["height"], tree["size"] = self.costs, self.weights
-        tree["part"] = np.where(self.children < 0, first_part + ~self.children, SKIPPED)
-        return tree
-
-
-@kernel
-def _descend(metric: Measure, points: Floats, nodes: Floats, children: Ints, leaves: Ints) -> None:
-    for row, point in enumerate(points):
-        at = children[0]
-        while at >= 0:
-            at += between(metric, point, nodes[at + 1]) < between(metric, point, nodes[at])
-            at = children[at]
-        leaves[row] = ~at
-
-
-@dataclass(kw_only=True)
 class Mixture(Model):
     """Each row joins its likeliest Gaussian. A row's cost is its log-likelihood."""
 
@@ -142,9 +100,6 @@ class Mixture(Model):
 
     def figures(self) -> dict[str, Floats]:
         return {"weight": self.weights, "component": np.arange(1, len(self) + 1, dtype=float)}
-
-
-KINDS = {each.kind: each for each in (Model, Splits, Mixture)}
 
 
 @dataclass

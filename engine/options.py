@@ -191,6 +191,17 @@ def metres(length: str) -> float:
     return float(number) * METRES[length[len(number) :]]
 
 
+def length(value: float | str) -> float:
+    """A `distance` as a number: in metres, if it has a unit."""
+    return metres(value) if isinstance(value, str) and value != "inf" else float(value)
+
+
+def fraction(value: Any) -> float:
+    if not 0 <= _number(value) <= 1:
+        raise ValueError("a number from 0 to 1")
+    return _number(value)
+
+
 def choice(*choices: str, **aliases: str) -> Parser:
     def parse(value: Any) -> str:
         word = str(value).strip().lower()

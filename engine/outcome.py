@@ -81,6 +81,7 @@ class Outcome:
                 facts["tree"] |= {"height": last["tree"]["height"], "threshold": threshold}
         if not self._grouped:
             facts |= {name: last.get(name) for name in ("k", "scores", "bic", "converged")}
+            facts["k"] = None if getattr(self._asked, "distance_threshold", None) else facts["k"]
         return facts
 
     def warnings(self) -> Iterator[str]:

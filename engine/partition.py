@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from shoal.engine import lottery
+from shoal.engine.agglomerative import CURE
 from shoal.engine.arrays import Array, Floats, Ints
 from shoal.engine.errors import InputError
 from shoal.engine.grouping import each_group
 from shoal.engine.kmeans import MOST_VALUES
 from shoal.engine.labels import CORE, NOISE, Extras, Labels, code_of
 from shoal.engine.method import Earlier, Method, method_for
-from shoal.engine.models import Assigned, Finder, Fitted, Model, Models, Splits
+from shoal.engine.models import Assigned, Finder, Fitted, Model, Models
 from shoal.engine.outcome import Outcome
 from shoal.engine.partitioners import CLARANS, PAM, Partitioner
 from shoal.engine.row_writer import RowWriter
@@ -24,6 +25,7 @@ from shoal.engine.scores import Scores, classic_silhouette, reading, sample_size
 from shoal.engine.slabs import Slab, Slabs, check_range
 from shoal.engine.spill import Spool, Vector, rebatched
 from shoal.engine.task import Task
+from shoal.engine.tree_models import Cuttable, Representatives
 
 
 def partition(task: Task, asked: Partitioner) -> Labels:
@@ -55,12 +57,14 @@ class _Partition:
     parts: int = 0
 
     def __post_init__(self) -> None:
-        workspace = self.task.workspace
+        workspace, self._adds = self.task.workspace, self.asked.adds
         self.places: dict[str, int | slice] = {
             name: place for place, name in enumerate(self.asked.figures)
         }
         if len(self.task.space.categories):
             self.places["modes"] = slice(len(self.places), None)
+        if isinstance(self.asked, CURE):
+            self.places["representatives"] = slice(len(self.places) - 1, None)
         self._has_medoids = isinstance(self.asked, PAM | CLARANS)
         self._medoids: Spool[Ints] = Spool(workspace)
         self._figures: Spool[Floats] = Spool(workspace)
@@ -69,7 +73,10 @@ class _Partition:
     def add(self, group: bytes, rows: Slabs, earlier: Earlier | None) -> None:
         task, before = self.task, self.models.nodes.rows
         fingerprint = lottery.fingerprint(rows, rows.rows) if task.in_full else 0
-        if earlier and task.in_full and earlier.fitted.fingerprint == fingerprint:
+        if earlier and task.recuts:
+            model, facts, fingerprint = self._recut(earlier.fitted)
+            nodes = earlier.nodes()
+        elif earlier and task.in_full and earlier.fitted.fingerprint == fingerprint:
             model, facts, nodes = earlier.fitted.model, earlier.fitted.facts, earlier.nodes()
         else:
             is_source = not task.space.grouped
@@ -82,8 +89,14 @@ class _Partition:
         parts = np.where(scores.rows > 0, self.parts + np.arange(len(model)), NOISE)
         count = self.models.nodes.rows - before
         self.models.fitted.append(Fitted(group, model, parts, rows.rows, fingerprint, facts, count))
-        self._describe(model, scores)
+        self._describe(model, scores, parts)
         self.parts += len(model)
+
+    def _recut(self, fitted: Fitted) -> tuple[Model, dict[str, Any], int]:
+        assert isinstance(fitted.model, Cuttable)
+        k, height = self.asked.counts[0], getattr(self.asked, "distance_threshold", None)
+        facts = fitted.facts | {"k": k, "scores": None}
+        return fitted.model.cut(self.task, k, height), facts, fitted.fingerprint
 
     def _fit(self, method: Method[Any], rows: Slabs, earlier: Earlier | None) -> Model:
         counts, most = self.asked.counts, method.clustered.rows
@@ -144,6 +157,8 @@ class _Partition:
         draw, medoids = lottery.Lottery(size, self.task.seed), np.empty((0, 3), np.int64)
 
         for slab, found in self.writer.assigned(rows, model):
+            if "node" in self._adds:
+                found.measures[:, 1:] += self._tree.rows
             scores.add(found, slab.weights)
             draw.offer(draw.entries(slab, slab.weights))
             self.writer.write(slab.numbers, code_of(found.clusters + self.parts), found.measures)
@@ -152,12 +167,14 @@ class _Partition:
         self._medoids.extend([medoids[:, 2].copy()])
         return scores, classic_silhouette(space, model, draw.winners(), is_all=rows.rows <= size)
 
-    def _describe(self, model: Model, scores: Scores) -> None:
+    def _describe(self, model: Model, scores: Scores, parts: Ints) -> None:
         figures = {"cost": scores.costs, "silhouette": scores.silhouettes, "modes": model.centres}
         figures |= model.figures()
+        if isinstance(self.asked, CURE) and isinstance(model, Representatives):
+            figures["representatives"] = model.shown(self.task.space, self.asked.n_representatives)
         self._figures.append(np.column_stack([figures[name] for name in self.places]))
-        if isinstance(model, Splits):
-            self._tree.append(model.dendrogram(self._tree.rows, self.parts))
+        if isinstance(model, Cuttable):
+            self._tree.extend(model.nodes(self.task, self._tree.rows, parts))
 
     def labels(self) -> Labels:
         workspace, (codes, measures) = self.task.workspace, self.writer.finish()
@@ -169,7 +186,8 @@ class _Partition:
             figures.write(at, block)
             at += len(block)
         return Labels(
-            codes, self.parts, tree=self._tree if self.asked.has_tree else None, measures=measures,
+            codes, self.parts, tree=self._tree.__iter__ if self.asked.has_tree else None,
+            measures=measures,
             figures=Extras(self.places, figures), has_medoids=self._has_medoids, models=self.models,
             facts=self.outcome.facts(), warnings=list(self.outcome.warnings()),
         )  # fmt: skip

@@ -82,6 +82,7 @@ class Partitioner(Algorithm):
     fitted_by: ClassVar[str]  # a module of the engine, and a class in it
     cost_kind: ClassVar[str] = "TD squared"
     least_automatic: ClassVar[int] = 2
+    usual_k: ClassVar[int | str] = "auto"
     n_clusters: int | str | None
 
     @property
@@ -91,7 +92,7 @@ class Partitioner(Algorithm):
     @property
     def finds_own_k(self) -> bool:
         """Whether k is only where it starts."""
-        return isinstance(getattr(self, "inner", self), ISODATA)
+        return False
 
     @property
     def figures(self) -> tuple[str, ...]:
@@ -107,14 +108,14 @@ class Partitioner(Algorithm):
     @property
     def counts(self) -> range:
         """The values of k to choose from."""
-        asked = self.n_clusters or len(self.centres or ()) or "auto"
+        asked = self.n_clusters or len(self.centres or ()) or self.usual_k
         if asked == "auto":
             return range(self.least_automatic, _MOST_AUTOMATIC + 1)
         low, _, high = str(asked).partition("..")
         return range(int(low), int(high or low) + 1)
 
-    def usual_sample(self, axes: int) -> int | None:
-        """The most rows that it takes without being told to."""
+    def usual_sample(self, axes: int, rows: int) -> int | None:
+        """The size of the sample that it takes of so many rows without being told to."""
         return None
 
     def method(self) -> type["Method[Any]"]:
@@ -138,6 +139,7 @@ class KMeans(Partitioner):
 
     name = "kmeans"
     fitted_by = "kmeans.Means"
+    cuts = ("n_clusters",)
 
     n_clusters: int | str | None = _count_option()
     variant: str = option(
@@ -182,6 +184,7 @@ class ISODATA(Partitioner):
     name = "isodata"
     fitted_by = "isodata.Isodata"
     for_several = "a smaller --max-std"
+    usual_k = 8
 
     n_clusters: int | str | None = option(
         None, cluster_counts, "K", "How many clusters to start from; 8 by default.", "k"
@@ -207,14 +210,13 @@ class ISODATA(Partitioner):
     metric: str | None = flat_metric_option()
 
     @property
-    def counts(self) -> range:
-        return super().counts if self.n_clusters or self.centres else range(8, 9)
+    def finds_own_k(self) -> bool:
+        return True
 
     def check(self) -> None:
         super().check()
         for name in ("max_std", "min_distance"):
-            if getattr(self, name) is not None:
-                check_unit(name, getattr(self, name), self.metric)
+            check_unit(name, getattr(self, name), self.metric)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -227,7 +229,7 @@ class _Medoids(Partitioner):
     p: float | str | None = p_option()
     exact: bool = option(False, switch, "", "Search all the rows, however many, and not a sample.")
 
-    def usual_sample(self, axes: int) -> int | None:
+    def usual_sample(self, axes: int, rows: int) -> int | None:
         return None if self.exact else max(min(20_000, 2**20 // axes), 4 * self.counts[-1])
 
     def check(self) -> None:
@@ -348,6 +350,7 @@ class Birch(Partitioner):
 
     name = "birch"
     fitted_by = "birch.BirchMethod"
+    cuts = ("n_clusters",)
 
     n_clusters: int | str | None = _count_option()
     threshold: float | str | None = option(
@@ -364,15 +367,17 @@ class Birch(Partitioner):
     branching_factor: int = option(32, whole(2, 1024), "N", "The most children of a node.")
     leaf_capacity: int = option(32, whole(2, 1024), "N", "The most entries in a leaf.")
     then: str = option(
-        "kmeans", choice("kmeans", "isodata", "pam", "clarans", "em"), "NAME",
-        "What clusters the leaf entries: kmeans, isodata, pam, clarans or em.",
+        "kmeans", choice("kmeans", "isodata", "pam", "clarans", "em", "linkage"), "NAME",
+        "What clusters the leaf entries: kmeans, isodata, pam, clarans, em or linkage.",
     )  # fmt: skip
     metric: str | None = flat_metric_option()
 
     @property
     def inner(self) -> Partitioner:
         """The method of phase 3."""
-        declared: Any = next(each for each in DECLARED if each.name == self.then)
+        from shoal.engine.algorithms import ALGORITHMS
+
+        declared: Any = ALGORITHMS[self.then]
         count = "n_components" if declared is GaussianMixture else "n_clusters"
         made: Partitioner = declared(**{count: self.n_clusters}, metric=self.metric)
         return made
@@ -390,12 +395,19 @@ class Birch(Partitioner):
         return self.inner.adds
 
     @property
+    def has_tree(self) -> bool:
+        return self.inner.has_tree
+
+    @property
+    def finds_own_k(self) -> bool:
+        return self.inner.finds_own_k
+
+    @property
     def suits_index(self) -> bool:
         return False
 
     def check(self) -> None:
-        if self.threshold is not None:
-            check_unit("threshold", self.threshold, self.metric)
+        check_unit("threshold", self.threshold, self.metric)
 
 
 DECLARED: tuple[type[Partitioner], ...] = (

@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shoal.engine.access import Pages, Rows, bounds
-from shoal.engine.arrays import Ints
+from shoal.engine.arrays import Floats, Ints
 from shoal.engine.cells import neighbours
 from shoal.engine.dbscan import Attachments, bytes_per_row, chunk_size
+from shoal.engine.forest import Forest, Tile
 from shoal.engine.grouping import each_group
 from shoal.engine.halo import Halo
 from shoal.engine.labels import NOISE, Labels, code_of
@@ -16,8 +18,27 @@ from shoal.engine.metrics import Ball
 from shoal.engine.models import Finder, Models
 from shoal.engine.row_writer import RowWriter
 from shoal.engine.shuffle import scatter
+from shoal.engine.spanning import nothing_found, search_tile, side_of
+from shoal.engine.spanning_search import Side
 from shoal.engine.spill import Vector
 from shoal.engine.task import Task
+
+
+class Radii(NamedTuple):
+    """How far a new row may be from a row of each cluster. With no ids, there is one for all."""
+
+    ids: Ints
+    values: Floats
+
+    @classmethod
+    def by_id(cls, radii: Floats | float, ids: Vector) -> "Radii":
+        if isinstance(radii, float):
+            return cls(np.empty(0, np.int64), np.array([radii]))
+        own = ids.read(0, len(radii))
+        return cls(np.sort(own), np.append(radii[own.argsort()], 0))
+
+    def of(self, ids: Ints) -> Floats:
+        return self.values[np.searchsorted(self.ids, ids)]
 
 
 def by_models(task: Task, models: Models, measures: Sequence[str]) -> Labels:
@@ -33,6 +54,13 @@ def by_models(task: Task, models: Models, measures: Sequence[str]) -> Labels:
             writer.write(slab.numbers, code_of(parts[found.clusters]), found.measures)
     codes, extras = writer.finish()
     return Labels(codes, 0, measures=extras, facts={"unknown": unknown})
+
+
+def by_rows(task: Task, rows: int, reach: Sequence[Any], radii: Radii | None) -> Labels:
+    """`reach` is an eps and a p."""
+    if radii is None:
+        return by_anchors(task, task.space.ball(*reach), rows)
+    return by_nearest(task, reach[1], rows, radii)
 
 
 def by_anchors(task: Task, ball: Ball, rows: int) -> Labels:
@@ -65,3 +93,33 @@ def _attached(task: Task, pages: Pages, ball: Ball, tile: range) -> Ints:
         anchors = rows.chosen(parts_of(rows) != NOISE)
         found.offer(anchors.points, parts_of(anchors))
     return np.column_stack([asking.numbers[index.order], code_of(found.parts)])
+
+
+def by_nearest(task: Task, p: float | str | None, rows: int, radii: Radii) -> Labels:
+    """Each row takes the label of its nearest anchor, if that is within the label's radius.
+
+    The source is as for `by_anchors`, but anchors may be noise. A tie goes to the first.
+    """
+    space, codes = task.space, Vector(task.workspace, rows)
+    forest = Forest.of(task.workspace, space.anywhere(p), task.source, space.axes)
+
+    def side(tile: Tile) -> Side:
+        return side_of(tile, (tile.numbers >= rows).astype(float))
+
+    def attached(number: int) -> Ints:
+        tile = forest[number]
+        own, size = side(tile), len(tile.numbers)
+        limits, best = np.where(own.labels, -1, forest.ball.limit), np.full((3, size), np.inf)
+        for other in map(forest.__getitem__, forest.within(tile.tree, lambda _: limits)):
+            found = nothing_found(np.full(size, -1.0))
+            search_tile(forest, tile, own, other, side(other), np.arange(size), limits, found)
+            new = np.array([found.totals, other.numbers[found.rows], other.weights[found.rows]])
+            wins = (new[0] < best[0]) | ((new[0] == best[0]) & (new[1] < best[1]))
+            best[:, wins] = new[:, wins]
+        parts = np.where(best[0] < np.inf, best[2], NOISE).astype(np.int64)
+        parts[space.distances_of(forest.ball, best[0]) > radii.of(parts)] = NOISE
+        pairs = np.column_stack([tile.numbers.astype(np.int64), code_of(parts)])[: len(tile)]
+        return pairs[pairs[:, 0] < rows]
+
+    scatter(task.workspace, forest.map(attached), codes)
+    return Labels(codes, 0)

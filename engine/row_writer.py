@@ -14,15 +14,18 @@ from shoal.engine.task import Task
 
 
 class RowWriter:
-    """`names` are those of the measures. A second one is an array, of `clusters` numbers."""
+    """`names` are those of the measures. Probabilities are `clusters` numbers."""
 
     def __init__(self, task: Task, names: Sequence[str], clusters: int) -> None:
         self._workspace = workspace = task.workspace
-        self._space, self._width = task.space, 1 + clusters * (len(names) > 1)
+        self._space, self._width = (
+            task.space,
+            1 + clusters if "probabilities" in names else max(len(names), 1),
+        )
         self._codes, self._measures = Vector(workspace, task.source.rows), None
         if names:
             values = Vector(workspace, task.source.rows, ("f8", (self._width,)))
-            places: list[int | slice] = [0, slice(1, None)]
+            places: list[int | slice] = [0, slice(1, None) if "probabilities" in names else 1]
             self._measures = Extras(dict(zip(names, places, strict=False)), values)
         is_scattered = task.space.grouped and not all(v.resident is not None for v in self._vectors)
         self._held: Spool[Floats] | None = Spool(workspace) if is_scattered else None
@@ -37,7 +40,7 @@ class RowWriter:
         def assign(slab: Slab) -> tuple[Slab, Assigned]:
             return slab, model.assign(self._space, slab.points, self._width)
 
-        if self._width == 1:
+        if self._width <= 2:
             return rows.map(lambda _, slab: assign(slab))
         size = max(1, self._workspace.block_bytes // (8 * self._width))
         return self._workspace.map(assign, (p for slab in rows for p in rebatched([slab], size)))
@@ -48,10 +51,7 @@ class RowWriter:
             self._held.append(np.column_stack([numbers, codes, measures]))
             return
         for vector, values in zip(self._vectors, (codes, measures), strict=False):
-            if numbers[-1] - numbers[0] < len(numbers):
-                vector.write(int(numbers[0]), values)
-            else:
-                vector.put(numbers, values)
+            vector.put_ascending(numbers, values)
 
     def finish(self) -> tuple[Vector, Extras | None]:
         if self._held is not None:

@@ -5,11 +5,13 @@ pages are cut afresh into that many parts of equal counts. No random number is d
 """
 
 from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from shoal.engine.access import Box, Rows, Source, bounds, joined
-from shoal.engine.arrays import Floats, Ints
+from shoal.engine.access import Box, Rows, bounds, joined
+from shoal.engine.arrays import Floats, Ints, Mask
 from shoal.engine.box_tree import BoxTree
 from shoal.engine.cells import neighbours
 from shoal.engine.declaration import Algorithm
@@ -73,52 +75,80 @@ def index_sample(
     return joined(blocks)
 
 
+@dataclass
+class Sample:
+    """A task's sample, as a task of its own."""
+
+    whole: Task
+    rows: Rows
+    extent: Box
+    adapted: Any  # the algorithm, with parameters that suit the sample
+    reach: Ball | None
+
+    @classmethod
+    def of(cls, task: Task, algorithm: Algorithm) -> "Sample | None":
+        """A sample that would have every row is none."""
+        if task.sample is None:
+            return None
+        total, patches = task.source.patches()
+        if task.sample >= total:
+            return None
+        task.workspace.progress.stage("Sampling")
+        boxes: list[Floats] = []
+
+        def bounded(patch: Rows) -> Rows:
+            boxes.extend(bounds(patch.points))
+            return patch
+
+        rows = index_sample(task.workspace, task.space, map(bounded, patches), total, task.sample)
+        assert rows.weights is not None
+        adapted = algorithm.on_sample(
+            task.space, total / len(rows.points), float(rows.weights.mean())
+        )
+        return cls(task, rows, bounds(np.array(boxes)), *adapted)
+
+    @property
+    def task(self) -> Task:
+        whole, count = self.whole, len(self.rows.points)
+        renumbered = self.rows._replace(numbers=np.arange(count))
+        source = whole.source.like(whole.space, count, lambda: [renumbered])
+        return Task(whole.workspace, whole.space, source, whole.seed)
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        sample = {"rows": len(self.rows.points), "parameters": changed_values(self.adapted)}
+        return {"exact": False, "sample": sample}
+
+    def carried(self, values: Ints, otherwise: int, among: Mask | slice = slice(None)) -> Vector:
+        """For every row, the value of the nearest sampled one in reach."""
+        workspace, source, points = self.whole.workspace, self.whole.source, self.rows.points[among]
+        if self.reach is None:
+            p = self.whole.space.order(getattr(self.adapted, "p", None))
+            sample = BoxTree(workspace, anywhere(p), points)
+        else:
+            grouped = self.whole.space.grouped
+            sample = neighbours(workspace, self.reach, points, self.extent, grouped=grouped)
+        found = np.append(values[among][sample.order], otherwise)
+
+        def follow(rows: Rows) -> tuple[Ints, Ints]:
+            index = sample.alike(rows.points)
+            return rows.numbers[index.order], found[index.nearest(sample)]
+
+        workspace.progress.stage("Labelling", source.rows)
+        carried = Vector(workspace, source.rows)
+        for numbers, block in workspace.map(follow, source.scan()):
+            carried.put(numbers, block)
+            workspace.progress.advance(len(block))
+        return carried
+
+
 def label_by_sample(task: Task, algorithm: Algorithm) -> Labels:
-    """A sample that would have every row is no sample."""
-    workspace, space, source = task.workspace, task.space, task.source
-    total, patches = source.patches()
-    if task.sample is None or task.sample >= total:
+    """Every row joins the nearest sampled core row in reach."""
+    if (sample := Sample.of(task, algorithm)) is None:
         return algorithm.label(task)
-    workspace.progress.stage("Sampling")
-    boxes: list[Floats] = []
-
-    def bounded(patch: Rows) -> Rows:
-        boxes.extend(bounds(patch.points))
-        return patch
-
-    sample = index_sample(workspace, space, map(bounded, patches), total, task.sample)
-    assert sample.weights is not None
-    count, weight = len(sample.points), float(sample.weights.sum())
-    adapted, reach = algorithm.on_sample(space, total / count, weight / count)
-    drawn = source.like(space, count, lambda: [sample._replace(numbers=np.arange(count))])
-    labels = adapted.label(Task(workspace, space, drawn, task.seed))
-    own = labels.codes.read(0, count)
-    codes = _carry(workspace, space, source, sample.points, own, reach, bounds(np.array(boxes)))
-    anchors = sample.numbers[is_core(own)]
+    labels: Labels = sample.adapted.label(sample.task)
+    own = labels.codes.read(0, len(labels.codes))
+    codes = sample.carried(code_of(part_of(own)), code_of(NOISE), is_core(own))
+    anchors = sample.rows.numbers[is_core(own)]
     codes.put(anchors, codes.take(anchors) | ANCHOR)
-    facts = {"exact": False, "sample": {"rows": count, "parameters": changed_values(adapted)}}
-    return Labels(codes, labels.parts, tree=labels.tree, reach=labels.reach, facts=facts)
-
-
-def _carry(
-    workspace: Workspace, space: Space, source: Source, points: Floats, codes: Ints,
-    reach: Ball | None, extent: Box,
-) -> Vector:  # fmt: skip
-    """Every row takes the part of the nearest sampled row, or of the nearest core one in reach."""
-    if reach is None:
-        sample = BoxTree(workspace, anywhere(), points)
-    else:
-        points, codes = points[is_core(codes)], codes[is_core(codes)]
-        sample = neighbours(workspace, reach, points, extent, grouped=space.grouped)
-    found = code_of(np.append(part_of(codes)[sample.order], NOISE))
-
-    def follow(rows: Rows) -> tuple[Ints, Ints]:
-        index = sample.alike(rows.points)
-        return rows.numbers[index.order], found[index.nearest(sample)]
-
-    workspace.progress.stage("Labelling", source.rows)
-    carried = Vector(workspace, source.rows)
-    for numbers, block in workspace.map(follow, source.scan()):
-        carried.put(numbers, block)
-        workspace.progress.advance(len(block))
-    return carried
+    return Labels(codes, labels.parts, reach=labels.reach, facts=sample.facts)

@@ -7,11 +7,13 @@ from typing import Protocol
 import numpy as np
 
 from shoal.engine.arrays import Array, Ints
+from shoal.engine.jit import kernel
 from shoal.engine.spill import Spool, Vector, grouped, rebatched
 from shoal.engine.workspace import Workspace
 
 FAN_OUT = 128  # spools filled at once; each may hold a file open
 _SAMPLED_PER_SHARE = 128
+_SHORT_RUN = 32
 _MOST_DEALT_BYTES = 8 << 20
 
 Router = Callable[[Array], Array]  # the share that each row of a block belongs to
@@ -111,22 +113,58 @@ def sample(scan: Scan, size: int) -> Array:
 
 
 def sort_records(workspace: Workspace, blocks: Iterable[Array]) -> Iterator[Array]:
-    """Distinct rows of unsigned 64-bit words, in lexicographic order."""
-    spool: Spool[Array] = Spool(workspace)
-    width = 1
-    for block in blocks:
-        width = block.shape[1]
-        spool.append(block.astype(">u8", order="C").view(f"S{8 * width}").ravel())
+    """Rows of unsigned 64-bit words, in lexicographic order. Few of them may be equal."""
+    spool: Spool[Array] = Spool.of(workspace, (block.astype(np.uint64) for block in blocks))
+    width = next((block.shape[1] for block in spool), 1)
 
-    def plan(records: Array, shares: int) -> Router:
-        fences = np.sort(records)[np.arange(1, shares) * len(records) // shares]
-        return lambda block: np.searchsorted(fences, block, side="right")
+    def as_text(block: Array) -> Array:
+        return block.astype(">u8", order="C").view(f"S{8 * width}").ravel()
+
+    def plan(few: Array, shares: int) -> Router:
+        fences = few[as_text(few).argsort()][np.arange(1, shares) * len(few) // shares]
+
+        def route(block: Array) -> Array:
+            found = np.searchsorted(fences[:, 0], block[:, 0], side="right")
+            tied = np.flatnonzero(fences[found - 1, 0] == block[:, 0])
+            found[tied] = np.searchsorted(as_text(fences), as_text(block[tied]), side="right")
+            return found
+
+        return route
+
+    def sort(share: Scan) -> Array:
+        """By the first word, which is quick, and then only the ties by the others."""
+        records = np.concatenate(list(share))
+        records = records.take(np.ascontiguousarray(records[:, 0]).argsort(), axis=0)
+        runs = np.empty((len(records) // _SHORT_RUN + 1, 2), np.int64)
+        for start, end in runs[: _sort_short_runs(records, runs)].tolist():
+            records[start:end] = records[start:end][as_text(records[start:end]).argsort()]
+        return records
 
     limit = min(workspace.work_bytes // (32 * width + 128), 1 << 20)  # a sort cannot be stopped
-    for share in divide(workspace, spool, max(2, limit), plan):
-        records = np.concatenate(list(share))
-        records.sort()
-        yield records.view(">u8").reshape(-1, width).astype(np.uint64)
+    return map(sort, divide(workspace, spool, max(4, limit), plan))
+
+
+@kernel
+def _sort_short_runs(records: Array, runs: Ints) -> int:
+    """Of rows with one first word. The long ones are listed instead, and counted."""
+    count = start = 0
+    while start < len(records):
+        end = start + 1
+        while end < len(records) and records[end, 0] == records[start, 0]:
+            end += 1
+        if end - start > _SHORT_RUN:
+            runs[count, 0], runs[count, 1], count = start, end, count + 1
+        for row in range(start + 1, end if end - start <= _SHORT_RUN else 0):
+            for at in range(row, start, -1):
+                a, b, word = records[at - 1], records[at], 0
+                while word < len(a) - 1 and a[word] == b[word]:
+                    word += 1
+                if a[word] <= b[word]:
+                    break
+                for word in range(len(a)):
+                    a[word], b[word] = b[word], a[word]
+        start = end
+    return count
 
 
 def sort_pairs(workspace: Workspace, pairs: Scan) -> Iterator[Ints]:

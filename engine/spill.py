@@ -6,6 +6,7 @@ Both give back their memory and disk as soon as they are dropped, and threads ma
 import pickle
 import threading
 import weakref
+from array import array
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any, Generic, Protocol, TypeVar
 
@@ -43,6 +44,7 @@ class Spool(Generic[Block]):
         self._reserved = [0]
         self._file: IO[bytes] | None = None
         self._end = 0
+        self._starts = array("q")  # of the blocks in the file
         self._lock = threading.Lock()
         weakref.finalize(self, lambda held=self._reserved: workspace.release(held[0]))  # type: ignore[misc]
 
@@ -68,18 +70,22 @@ class Spool(Generic[Block]):
                 return
             self._file = self._file or self._workspace.scratch_file(self)
             self._file.seek(self._end)
+            self._starts.append(self._end)
             pickle.dump(block, self._file, pickle.HIGHEST_PROTOCOL)
             self._end = self._file.tell()
 
     def __iter__(self) -> Iterator[Block]:
         yield from self._resident
-        position = 0
-        while self._file is not None and position < self._end:
-            with self._lock:
-                self._file.seek(position)
-                block = pickle.load(self._file)
-                position = self._file.tell()
-            yield block
+        for number in range(len(self._starts)):
+            yield self[len(self._resident) + number]
+
+    def __getitem__(self, number: int) -> Block:
+        if self._file is None or number < len(self._resident):
+            return self._resident[number]
+        with self._lock:
+            self._file.seek(self._starts[number - len(self._resident)])
+            block: Block = pickle.load(self._file)
+        return block
 
 
 class Vector:
@@ -90,11 +96,11 @@ class Vector:
 
     def __init__(self, workspace: Workspace, length: int, dtype: DTypeLike = np.int64) -> None:
         self.dtype = np.dtype(dtype)
-        self.window = max(1, workspace.block_bytes // self.dtype.itemsize)
+        self.window = max(1, workspace.block_bytes // max(self.dtype.itemsize, 1))
         self.resident: Array | None = None
         self._length = length
         size = length * self.dtype.itemsize
-        if workspace.reserve(size):
+        if not size or workspace.reserve(size):
             weakref.finalize(self, workspace.release, size)
             self.resident = np.zeros(length, self.dtype)
         else:
@@ -102,8 +108,19 @@ class Vector:
             self._file.truncate(size)
             self._lock = threading.Lock()
 
+    @classmethod
+    def holding(cls, workspace: Workspace, values: Array) -> "Vector":
+        """Of values that are in memory anyway."""
+        vector = cls(workspace, 0, (values.dtype, values.shape[1:]))
+        vector.resident, vector._length = values, len(values)
+        return vector
+
     def __len__(self) -> int:
         return self._length
+
+    def shorten(self, length: int) -> None:
+        self._length = length
+        self.resident = None if self.resident is None else self.resident[:length]
 
     def adopt(self, values: Array) -> None:
         """Replace all the elements, with no copy if they stay in memory."""
@@ -153,6 +170,13 @@ class Vector:
         for start, window, chosen in self._visit(positions):
             window[positions[chosen] - start] = values[chosen]
             self.write(start, window)
+
+    def put_ascending(self, positions: Ints, values: Array) -> None:
+        """`put`, which is a plain write if the positions leave no gap."""
+        if len(positions) and positions[-1] - positions[0] < len(positions):
+            self.write(int(positions[0]), values)
+        else:
+            self.put(positions, values)
 
     def _visit(self, positions: Ints) -> Iterator[tuple[int, Array, Ints]]:
         """For each window with a position in it: the part that matters, and which ones it has."""

@@ -8,6 +8,7 @@ from shoal.engine.features import Space
 from shoal.engine.workspace import Workspace
 
 if TYPE_CHECKING:
+    from shoal.engine.labels import Structure
     from shoal.engine.models import Models
 
 
@@ -21,3 +22,5 @@ class Task:
     in_full: bool = False  # give all that a table's result shows, and not only labels
     earlier: "Models | None" = None  # to start from
     adds_rows: bool = False  # the earlier models' rows are not in the source, and still count
+    recuts: bool = False  # the earlier models, or this structure, are only to be cut elsewhere
+    structure: "Structure | None" = None

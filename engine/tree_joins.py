@@ -57,7 +57,7 @@ def start_walk(stop: Ints) -> Walk:
 
 
 @inline
-def _rows_of(tree: Tree, leaf: int) -> int:
+def rows_of(tree: Tree, leaf: int) -> int:
     return first_lanes(tree.size - leaf * WIDE)
 
 
@@ -76,14 +76,14 @@ def _is_point(tree: Tree, node: int) -> bool:
 
 
 @inline
-def _begin(walk: Walk, rows: int) -> int:
+def begin(walk: Walk, rows: int) -> int:
     """Start at the root. Returns the height of the stack."""
     walk.stack[0, 0], walk.stack[0, 1] = 1, rows
     return 1
 
 
 @inline
-def _descend(walk: Walk, top: int, tree: Tree, leaf: int, other: Tree, node: int, rows: int) -> int:
+def descend(walk: Walk, top: int, tree: Tree, leaf: int, other: Tree, node: int, rows: int) -> int:
     """Push a node's children, the nearer on top. Returns the height of the stack."""
     axis = other.axes[node]
     nearer = 2 * node + (tree.blocks[leaf, axis, lowest_bit(rows)] > other.highs[2 * node, axis])
@@ -93,7 +93,7 @@ def _descend(walk: Walk, top: int, tree: Tree, leaf: int, other: Tree, node: int
 
 
 @inline
-def _to_box(ball: Ball, tree: Tree, leaf: int, other: Tree, node: int, far: bool) -> Lanes:
+def to_box(ball: Ball, tree: Tree, leaf: int, other: Tree, node: int, far: bool) -> Lanes:
     """From each row of a leaf to the nearest point of a node's box, or to the farthest."""
     totals, axes = zeros_wide(), tree.blocks.shape[1]
     for axis in range(axes):
@@ -133,14 +133,14 @@ def count(
         short = 0
         for place in range(min(WIDE, tree.size - leaf * WIDE)):
             short |= (lack[leaf * WIDE + place] > 0) << place
-        top = _begin(walk, short)
+        top = begin(walk, short)
         while top and short and not peek(walk.stop, 0):
             top -= 1
             node, rows = walk.stack[top, 0], walk.stack[top, 1] & short
             if rows:
-                rows &= _to_box(ball, tree, leaf, other, node, False) <= ball.limit
+                rows &= to_box(ball, tree, leaf, other, node, False) <= ball.limit
             if rows and len(masses):
-                inside = rows & (_to_box(ball, tree, leaf, other, node, True) <= ball.limit)
+                inside = rows & (to_box(ball, tree, leaf, other, node, True) <= ball.limit)
                 rows ^= inside
                 while inside:
                     place = lowest_bit(inside)
@@ -149,14 +149,14 @@ def count(
                     short ^= (lack[leaf * WIDE + place] <= 0) << place
             near = node - (1 << other.depth)
             if rows and near < 0:
-                top = _descend(walk, top, tree, leaf, other, node, rows)
+                top = descend(walk, top, tree, leaf, other, node, rows)
                 continue
             while rows:
                 place = lowest_bit(rows)
                 rows &= rows - 1
                 row = leaf * WIDE + place
                 hits = _to_leaf(ball, tree, row, other, near, ball.limit) <= ball.limit
-                lack[row] -= weight_of(hits & _rows_of(other, near), weights, near * WIDE)
+                lack[row] -= weight_of(hits & rows_of(other, near), weights, near * WIDE)
                 short ^= (lack[row] <= 0) << place
 
 
@@ -172,7 +172,7 @@ def link(
     """
     for leaf in range(first, last):
         _find_roots(tree, leaf, units, parent, walk.roots)
-        top = _begin(walk, _rows_of(tree, leaf))
+        top = begin(walk, rows_of(tree, leaf))
         while top and not peek(walk.stop, 0):
             top -= 1
             node, rows = walk.stack[top, 0], walk.stack[top, 1]
@@ -187,9 +187,9 @@ def link(
             if united[node] >= 0:
                 rows &= ~(load_wide(walk.roots, 0) == find(parent, united[node]))
             if rows:
-                rows &= _to_box(ball, tree, leaf, other, node, False) <= ball.limit
+                rows &= to_box(ball, tree, leaf, other, node, False) <= ball.limit
             if rows and height:
-                top = _descend(walk, top, tree, leaf, other, node, rows)
+                top = descend(walk, top, tree, leaf, other, node, rows)
             elif rows:
                 _find_roots(other, near, other_units, parent, walk.other_roots)
                 _link_leaves(ball, tree, leaf, rows, other, near, walk, parent)
@@ -207,7 +207,7 @@ def _find_roots(tree: Tree, leaf: int, units: Ints, parent: Ints, roots: Ints) -
 def _apart(other: Tree, near: int, walk: Walk, root: int) -> int:
     """The rows of the other leaf that are not known to be in this root's set."""
     together: int = load_wide(walk.other_roots, 0) == root
-    return _rows_of(other, near) & ~together
+    return rows_of(other, near) & ~together
 
 
 @inline
@@ -237,23 +237,23 @@ def nearest(
     for leaf in range(first, last):
         for place in range(WIDE):
             walk.least[place] = ball.limit
-        top = _begin(walk, _rows_of(tree, leaf))
+        top = begin(walk, rows_of(tree, leaf))
         while top and not peek(walk.stop, 0):
             top -= 1
             node, rows = walk.stack[top, 0], walk.stack[top, 1]
-            rows &= _to_box(ball, tree, leaf, other, node, False) <= load_wide(walk.least, 0)
+            rows &= to_box(ball, tree, leaf, other, node, False) <= load_wide(walk.least, 0)
             if rows and _is_point(other, node):  # its first leaf stands for all the duplicates
                 node <<= _height(other, node)
             near = node - (1 << other.depth)
             if rows and near < 0:
-                top = _descend(walk, top, tree, leaf, other, node, rows)
+                top = descend(walk, top, tree, leaf, other, node, rows)
                 continue
             while rows:
                 place = lowest_bit(rows)
                 rows &= rows - 1
                 row, least = leaf * WIDE + place, walk.least[place]
                 totals = _to_leaf(ball, tree, row, other, near, least)
-                hits = (totals <= least) & _rows_of(other, near)
+                hits = (totals <= least) & rows_of(other, near)
                 while hits:
                     hit = lowest_bit(hits)
                     hits &= hits - 1

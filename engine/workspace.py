@@ -43,6 +43,7 @@ class Workspace:
         progress: Progress | None = None,
     ) -> None:
         self.work_bytes = memory // 2
+        self.fixed_bytes = self.work_bytes + _SPARE_BYTES  # for what cannot spill
         self.block_bytes = min(memory // 32, _MOST_BLOCK_BYTES)
         self.pool_bytes = memory // 16
         self.threads = threads or usable_cores()
@@ -77,7 +78,7 @@ class Workspace:
 
     def affords(self, size: int) -> bool:
         """Whether something that cannot spill will fit."""
-        return size <= self.work_bytes + _SPARE_BYTES
+        return size <= self.fixed_bytes
 
     def reserve(self, size: int) -> bool:
         """Claim memory for data at rest, if there is any left."""

@@ -1,11 +1,10 @@
 """Warnings about a result that is valid but probably not what was wanted."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from shoal.engine.blocks import Block
 from shoal.engine.features import Space
 from shoal.jobs.definition import Job
 from shoal.storage.extract import Extract
@@ -53,10 +52,9 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join(names[:10]) + f" and {len(names) - 10} more" * (len(names) > 10)
 
 
-def about_scales(
-    space: Space, blocks: Iterable[Block], rows: int, columns: Sequence[str]
-) -> Iterator[str]:
-    """`columns` names the column of each feature."""
+def about_scales(space: Space, blocks: Extract) -> Iterator[str]:
+    names = [column.name for column in blocks.selection.features]
+    rows, columns = blocks.rows, np.repeat(names, blocks.widths).tolist()
     if space.on_globe or space.fit.scale is not None or len(set(columns)) < 2 or not rows:
         return
     step = max(1, rows * space.features // (2 * _SAMPLED_ROWS))

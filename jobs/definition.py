@@ -1,7 +1,7 @@
 """A job: what to cluster and how. Flags, Python calls and the catalog all lead to one of these."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from shoal.engine.algorithms import algorithm_named
 from shoal.engine.declaration import GREAT_CIRCLE, Algorithm
@@ -9,7 +9,9 @@ from shoal.engine.errors import InputError
 from shoal.engine.options import (
     changed_values,
     choice,
+    distance,
     folder,
+    fraction,
     memory_size,
     names,
     option,
@@ -104,6 +106,42 @@ class Target:
     key: tuple[str, ...] = option((), names, "A,B", "What identifies a row.")
     keep: tuple[str, ...] = option((), names, "A,B", "Copy these columns beside the labels.")
     where: str | None = option(None, text, "SQL", "Label only the rows that meet this condition.")
+
+
+@dataclass(kw_only=True)
+class Cut:
+    """Where to cut a stored tree or order. Each method takes some of these."""
+
+    n_clusters: int | None = option(None, whole(1, 2**53), "K", "Into this many clusters.", "k")
+    height: float | str | None = option(None, distance, "HEIGHT", "Make every merge up to this.")
+    eps: float | str | None = option(None, distance, "DISTANCE", "As DBSCAN would at this eps.")
+    xi: float | None = option(None, fraction, "X", "Where reachability changes this steeply.")
+    min_cluster_size: int | None = option(
+        None, whole(1, 10**15), "N", "Smaller clusters are noise."
+    )
+
+
+@dataclass(kw_only=True)
+class Suggestion:
+    """What `shoal suggest` takes, besides the options of DBSCAN that it `SHARES`."""
+
+    SHARES: ClassVar = (
+        "metric", "p", "columns", "lon", "lat", "key", "where", "group_by", "weight", "log",
+        "scale", "missing", "seed", "memory", "threads", "scratch_dir",
+    )  # fmt: skip
+
+    k: int | None = option(
+        None, whole(1, 10**15), "K", "The neighbour to measure; by default 2 x features - 1.", "k"
+    )
+    min_samples: int | None = option(None, whole(2, 10**15), "N", "Or this, which is k + 1.")
+
+    @classmethod
+    def apart(cls, options: dict[str, Any]) -> tuple["Suggestion", dict[str, Any]]:
+        """Its own options, and the rest."""
+        (own,) = parsed_parts([cls], {k: v for k, v in options.items() if k not in cls.SHARES})
+        if own.k and own.min_samples:
+            raise InputError("give either k or min_samples, and not both")
+        return own, {name: value for name, value in options.items() if name in cls.SHARES}
 
 
 @dataclass(kw_only=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 from shoal.engine.declaration import GREAT_CIRCLE
 from shoal.engine.errors import InputError
-from shoal.engine.partitioners import KModes
+from shoal.engine.partitioners import KModes, Partitioner
 from shoal.jobs.definition import Data, Job
 from shoal.jobs.home import Home
 from shoal.storage import layout, views
@@ -43,19 +43,16 @@ class Plan:
 
 def make_plan(home: Home, job: Job, *, overwrite: bool) -> Plan:
     with home.source.open() as source, source.transaction(writes=False):
-        selection = select(source, job.table, job.data)
-        logged = _columns(source, selection.table, job.data.log)
-        selection = _with_categories(source, selection, job, logged)
-        source.check_readable(selection)
-    for column in set(logged) - set(selection.features):
-        raise InputError(f"--log names {column.name!r}, which is not one of the features")
+        selection, logged = select_logged(source, job)
 
     with home.catalog(writes=False) as catalog:
         catalog.act_as_owner()
         store = catalog.database
         wanted = job.data.name or quote(f"{selection.table.name.name}_{job.algorithm.name}")
         name = result_name(catalog, wanted, selection, beside=home.store is None)
-        layout.check_names(store, selection, job.algorithm.adds)
+        layout.check_names(
+            store, selection, job.algorithm.adds, has_model=isinstance(job.algorithm, Partitioner)
+        )
         store.check_writable(name, catalog.own_name(""))
         views.in_the_way(catalog, name, job.algorithm.has_tree, overwrite=overwrite)
         dialect = store.dialect if home.store else None
@@ -68,6 +65,17 @@ def make_plan(home: Home, job: Job, *, overwrite: bool) -> Plan:
             _plan_column(source, plan, job.data.write_column, overwrite, has_result)
     plan.job = _as_stored(plan)
     return plan
+
+
+def select_logged(source: Database, job: Job) -> tuple[Selection, tuple[Column, ...]]:
+    """What a job reads, once that is known to be readable, and the features under --log."""
+    selection = select(source, job.table, job.data)
+    logged = _columns(source, selection.table, job.data.log)
+    selection = _with_categories(source, selection, job, logged)
+    source.check_readable(selection)
+    for column in set(logged) - set(selection.features):
+        raise InputError(f"--log names {column.name!r}, which is not one of the features")
+    return selection, logged
 
 
 def select(source: Database, typed_table: str, data: Data) -> Selection:

@@ -15,7 +15,7 @@ from shoal.engine.errors import InputError
 from shoal.engine.features import Fit, Space
 from shoal.engine.labels import NOISE, SKIPPED, Labels, part_of
 from shoal.engine.options import parsed_parts
-from shoal.engine.predicting import by_anchors, by_models
+from shoal.engine.predicting import by_models, by_rows
 from shoal.engine.progress import Progress
 from shoal.engine.task import Task
 from shoal.engine.workspace import Workspace
@@ -44,23 +44,21 @@ class Predictor:
     stored: StoredModel
 
     @classmethod
-    def load(cls, workspace: Workspace, home: Home, typed: str) -> "Predictor":
+    def load(
+        cls, workspace: Workspace, home: Home, typed: str, *, whole: bool = False
+    ) -> "Predictor":
         for _ in range(3):  # a refresh may drop the tables of the entry that was just read
             with home.catalog(writes=False) as catalog:
                 entry = catalog.named(typed)
-                if stored := read_model(workspace, catalog, entry.result):
+                if stored := read_model(workspace, catalog, entry.result, whole=whole):
                     break
-        definition = entry.definition
-        job = Job.of(definition["table"], definition["algorithm"], definition["options"] | _ANY)
-        if not job.algorithm.predicts:
-            raise InputError(f"{job.algorithm.name} keeps no model to predict by")
         if entry.facts["rows"] == entry.facts["skipped"]:
             raise InputError(f"{entry.name} was made from no rows; refresh it when there are some")
         if stored is None:
             raise InputError(f"{entry.name} has no stored model; refresh it first")
         known = stored.head["space"]
         space = Space(**known | {"fit": Fit(**known["fit"]), "logged": tuple(known["logged"])})
-        return cls(entry, job, space, stored)
+        return cls(entry, job_of(entry), space, stored)
 
     def label(
         self, workspace: Workspace, source: LooseRows, blocks: Iterable[Block], shown: Sequence[str]
@@ -70,7 +68,7 @@ class Predictor:
         if reach is None:
             return by_models(Task(workspace, space, source), self.stored.models, shown)
         both = source.with_anchors(blocks, self.stored.anchors)
-        return by_anchors(Task(workspace, space, both), space.ball(*reach), source.rows)
+        return by_rows(Task(workspace, space, both), source.rows, reach, self.stored.radii)
 
     def check(self, extract: Extract) -> None:
         """Refuse rows that are not like the model's."""
@@ -107,7 +105,10 @@ class Predictor:
         return reading.as_fitted(selection, self.space.fit, self.entry.basis.widths)
 
 
-_ANY = {"scratch_dir": None}  # the stored folder may be gone, and a prediction names its own
+def job_of(entry: Entry) -> Job:
+    """Without its scratch folder, which may be gone."""
+    stored = entry.definition
+    return Job.of(stored["table"], stored["algorithm"], stored["options"] | {"scratch_dir": None})
 
 
 def predict_table(
@@ -121,7 +122,8 @@ def predict_table(
         raise InputError("say which table to write with --into")
     with Workspace(**asdict(resources), progress=progress) as workspace:
         predictor = Predictor.load(workspace, home, typed)
-        shown = [name for name in predictor.job.algorithm.adds if name != "core"]
+        adds = () if predictor.stored.head["reach"] else predictor.job.algorithm.adds
+        shown = [name for name in adds if name != "node"]
         with home.source.open() as source, source.transaction(writes=False):
             selection = predictor.selection(source, check_table(table), target)
             source.check_readable(selection)

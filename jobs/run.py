@@ -2,36 +2,27 @@
 
 import json
 import logging
-import secrets
 import time
 from dataclasses import asdict, dataclass, replace
-from datetime import UTC, datetime
 from typing import Any
 
-import numpy as np
-
-from shoal.engine.errors import InputError, ShoalError
+from shoal.engine.errors import InputError
 from shoal.engine.features import Fit, Space
-from shoal.engine.ids import Numbering
-from shoal.engine.labels import Labels
 from shoal.engine.models import Models
 from shoal.engine.partitioners import Partitioner
 from shoal.engine.progress import Progress
-from shoal.engine.spill import Vector
-from shoal.engine.summary import Summary, summarise
 from shoal.engine.task import Task
 from shoal.engine.workspace import Workspace
-from shoal.jobs import advice, reading
+from shoal.jobs import reading
 from shoal.jobs.definition import Job
 from shoal.jobs.home import Home
 from shoal.jobs.plan import Plan, make_plan, matching_index
-from shoal.storage import layout, views
-from shoal.storage.catalog import Catalog, Entry
+from shoal.jobs.publish import Publisher
+from shoal.storage.catalog import Entry
 from shoal.storage.extract import Extract
-from shoal.storage.model_table import read_model, write_model
+from shoal.storage.model_table import read_model
 from shoal.storage.names import quote
 from shoal.storage.page_format import DamagedPage
-from shoal.storage.result_tables import ResultWriter
 
 
 def run(home: Home, job: Job, progress: Progress | None, *, overwrite: bool = False) -> Entry:
@@ -61,11 +52,14 @@ def _execute(
 ) -> Entry:
     started = time.perf_counter()
     plan = make_plan(home, job, overwrite=overwrite)
+    definition = refreshes or plan.definition(home)
+
+    def may_replace(now: Entry | None) -> bool:
+        return refreshes is None or (now is not None and now.definition == refreshes)
+
     with Workspace(**asdict(job.resources), progress=progress) as workspace:
-        entry = _Run(home, plan, workspace, started, overwrite, refreshes).execute(refit=refit)
-    for warning in entry.facts["warnings"]:
-        logging.getLogger("shoal").warning("%s", warning)
-    return entry
+        publisher = Publisher(home, plan, workspace, started, definition, may_replace, overwrite)
+        return _Run(home, plan, workspace, definition).execute(publisher, refit=refit)
 
 
 @dataclass
@@ -73,26 +67,19 @@ class _Run:
     home: Home
     plan: Plan
     workspace: Workspace
-    started: float
-    overwrite: bool
-    refreshes: dict[str, Any] | None  # the stored definition, when this is a refresh
+    definition: dict[str, Any]
 
-    def execute(self, *, refit: bool) -> Entry:
-        workspace, plan = self.workspace, self.plan
-        extract = self._from_index() or self._read(refit=refit)
+    def execute(self, publisher: Publisher, *, refit: bool) -> Entry:
+        job, extract = self.plan.job, self._from_index() or self._read(refit=refit)
         space, is_new_fit = self._space(extract, refit=refit)
-        labels = self._label(extract, space, is_new_fit=is_new_fit)
-        workspace.progress.stage("Summarising")
-        summary = summarise(workspace, space, extract, labels)
-        summary.skipped += extract.absent
-        facts = self._facts(extract, space, summary, labels)
-        fit = asdict(space.fit) if extract.rows > summary.skipped or not is_new_fit else None
-        with self.home.catalog(writes=True) as catalog:
-            entry, ids = self._publish(catalog, extract, space, labels, summary, fit, facts)
-        if plan.label_column is not None:
-            entry.facts["written"] = self._write_column(extract, labels, ids)
-        entry.facts["seconds"] = self._seconds
-        return entry
+        task = Task(
+            self.workspace, space, extract.source(space), job.data.seed, job.data.sample,
+            in_full=True, earlier=None if is_new_fit else self._earlier(space),
+        )  # fmt: skip
+        chosen = space.fit.chosen or job.algorithm.choose(task) or None
+        labels = job.algorithm.with_chosen(chosen).cluster(task)
+        space = replace(space, fit=replace(space.fit, chosen=chosen))
+        return publisher.publish(extract, space, labels, is_new_fit=is_new_fit)
 
     def _from_index(self) -> Extract | None:
         """None if the table must be read after all, which also reports any fault in its rows."""
@@ -139,129 +126,22 @@ class _Run:
         space = reading.space_of(job, extract, plan.logged)
         if refit or plan.previous is None or plan.previous.fit is None:
             return space.fitted(extract, job.data.scale, job.data.missing), True
-        if any(part and len(part) != space.features for part in plan.previous.fit.values()):
+        if any(
+            isinstance(p, list) and len(p) != space.features for p in plan.previous.fit.values()
+        ):
             raise InputError("the number of features has changed; refresh with --refit")
         return replace(space, fit=Fit(**plan.previous.fit)), False
 
-    def _label(self, extract: Extract, space: Space, *, is_new_fit: bool) -> Labels:
-        job = self.plan.job
-        task = Task(
-            self.workspace, space, extract.source(space), job.data.seed, job.data.sample,
-            in_full=True, earlier=None if is_new_fit else self._earlier(space),
-        )  # fmt: skip
-        return job.algorithm.cluster(task)
-
     def _earlier(self, space: Space) -> Models | None:
         """The last models that had rows, if they were made by this definition in this space."""
-        basis = self.plan.previous and self.plan.previous.basis
-        if not basis or not isinstance(self.plan.job.algorithm, Partitioner):
+        basis, algorithm = self.plan.previous and self.plan.previous.basis, self.plan.job.algorithm
+        if not basis or not isinstance(algorithm, Partitioner) or algorithm.adds == ("node",):
             return None
         try:
             with self.home.catalog(writes=False) as catalog:
-                stored = read_model(self.workspace, catalog, basis.result, trees=True)
+                stored = read_model(self.workspace, catalog, basis.result, whole=True)
         except DamagedPage as damage:
             logging.getLogger("shoal").warning("Fitting afresh, because %s.", damage)
             return None
-        head = json.loads(json.dumps(self._head(space)))
+        head = json.loads(json.dumps({"definition": self.definition, "space": asdict(space)}))
         return stored.models if stored and stored.head | head == stored.head else None
-
-    def _head(self, space: Space) -> dict[str, Any]:
-        return {
-            "definition": self.refreshes or self.plan.definition(self.home),
-            "space": asdict(space),
-        }
-
-    def _facts(
-        self, extract: Extract, space: Space, summary: Summary, labels: Labels
-    ) -> dict[str, Any]:
-        facts: dict[str, Any] = {
-            "rows": extract.rows,
-            "clusters": summary.records.rows,
-            "noise": summary.noise,
-            "skipped": summary.skipped,
-            "exact": True,
-            "sample": None,
-            "index": self.plan.index,
-            "mode": "full",
-            **labels.facts,
-        }
-        if self.plan.job.algorithm.takes_categories:
-            facts["categorical"] = [column.name for column in extract.categories]
-        features = [column.name for column in self.plan.selection.features]
-        columns = np.repeat(features, extract.widths).tolist()
-        facts["warnings"] = [
-            *advice.about_outcome(self.plan.job, facts),
-            *advice.about_categories(extract),
-            *labels.warnings,
-            *advice.about_scales(space, extract, extract.rows, columns),
-        ]
-        return facts
-
-    def _publish(
-        self, catalog: Catalog, extract: Extract, space: Space, labels: Labels, summary: Summary,
-        fit: dict[str, Any] | None, facts: dict[str, Any],
-    ) -> tuple[Entry, Vector]:  # fmt: skip
-        """Everything here is one transaction, so a failure at any point leaves no trace."""
-        name, head = self.plan.name, self._head(space)
-        head["text_groups"] = extract.text_groups
-        catalog.lock(name)
-        catalog.install()
-        previous = catalog.entry(name)
-        if self.refreshes and (previous is None or previous.definition != self.refreshes):
-            raise ShoalError(f"{name} was dropped or redefined while it was being refreshed")
-        replaced = views.in_the_way(
-            catalog, name, labels.tree is not None, overwrite=self.overwrite
-        )
-
-        token = secrets.token_hex(6)
-        tables = layout.Tables.of_result(catalog, token)
-        writer = ResultWriter(self.workspace, catalog.database, extract, tables, labels)
-        writer.write_labels()
-        basis, next_id = (previous.basis, previous.next_id) if previous else (None, 0)
-        numbering = Numbering(self.workspace, summary.records, labels.parts, next_id)
-        if basis is not None and summary.records.rows:
-            writer.pair(numbering, basis, layout.Tables.of_result(catalog, basis.result))
-        ids = numbering.finish()
-        writer.write_clusters(summary.records, ids)
-        writer.write_tree(ids)
-        write_model(self.workspace, catalog, token, head, labels, ids, extract)
-        selects = layout.selects(catalog.database, extract, tables, labels)
-        if extract.rows > summary.skipped:  # an empty source may be in the middle of a reload
-            basis = writer.basis(token)
-
-        facts |= {
-            "sql": [catalog.for_people(view) for view in layout.view_names(name)[: len(selects)]],
-            "published": datetime.now(UTC).isoformat(timespec="seconds"),
-            "seconds": self._seconds,
-        }
-        entry = Entry(name, head["definition"], fit, token, basis, numbering.next_id, facts)
-        catalog.save(entry)
-        views.swap(
-            catalog,
-            name,
-            selects,
-            replaced,
-            previous,
-            entry.results,
-        )
-        return entry, ids
-
-    def _write_column(self, extract: Extract, labels: Labels, ids: Vector) -> int:
-        column = self.plan.label_column
-        assert column is not None
-        halfway = f"{self.plan.name} is published, but column {column.name!r} is unchanged"
-        self.workspace.progress.stage("Writing the column")
-        try:
-            with self.home.source.open() as source:
-                if self.home.store is None:
-                    return column.fill_from_view(source)
-                return column.fill_from_run(self.workspace, source, extract, labels, ids)
-        except ShoalError as error:
-            raise ShoalError(f"{halfway}: {error}") from error
-        except KeyboardInterrupt:
-            logging.getLogger("shoal").warning("%s.", halfway)
-            raise
-
-    @property
-    def _seconds(self) -> float:
-        return round(time.perf_counter() - self.started, 3)

@@ -13,7 +13,8 @@ import numpy as np
 
 from shoal.engine.arrays import Ints
 from shoal.engine.errors import InputError
-from shoal.engine.models import Mixture, Model, Splits
+from shoal.engine.models import Mixture, Model
+from shoal.engine.tree_models import Representatives, Splits
 from shoal.engine.workspace import Workspace
 from shoal.jobs.definition import Target
 from shoal.jobs.home import Home
@@ -112,18 +113,21 @@ class _Writer:
     def _rows(self, model: Model, ids: Ints) -> Iterator[list[str]]:
         """Of the VALUES list: the id, a rank for ties, the group, and what `_choice` reads."""
         source, selection = self._source, self._selection
+        points = model.centres
+        if isinstance(model, Representatives):
+            points, ids = model.points, ids[model.owners]
         for number, cluster in enumerate(ids.tolist()):
             if cluster < 0:
                 continue
             stored = iter(self._shown[cluster])
             group = [source.literal(column, next(stored)) for column in selection.groups]
-            centre = list(map(self._number, model.centres[number]))
+            centre = list(map(self._number, points[number]))
             for axis, column in zip(self._space.categories, selection.categories, strict=True):
                 centre[axis] = source.as_category(column, source.literal(column, next(stored)))
             if isinstance(model, Splits):
                 for own, other, is_first in _steps(model, number):
-                    points = map(self._number, model.points[[own, other]].ravel())
-                    yield [str(cluster), str(int(is_first)), *group, *points]
+                    pair = map(self._number, model.points[[own, other]].ravel())
+                    yield [str(cluster), str(int(is_first)), *group, *pair]
                 continue
             extra = [model.gamma] if len(self._space.categories) else []
             if isinstance(model, Mixture):
@@ -178,7 +182,7 @@ class _Writer:
 
 def _steps(model: Splits, leaf: int) -> list[tuple[int, int, bool]]:
     """From a leaf up: each node, its sibling, and whether it wins a tie."""
-    parents = {int(child): node for node, child in enumerate(model.children)}
+    parents = {int(child): node for node, child in enumerate(model.links())}
     node, steps = parents[~leaf], []
     while node:
         first = node - 1 + node % 2

@@ -17,7 +17,7 @@ from shoal.engine.features import Space
 from shoal.engine.grouping import Keyed
 from shoal.engine.labels import Labels
 from shoal.engine.slabs import slab_of
-from shoal.engine.spill import Spool
+from shoal.engine.spill import Spool, Vector
 from shoal.engine.workspace import Workspace
 from shoal.storage.categories import CategoryReader, Room, settled
 from shoal.storage.database import Database
@@ -77,6 +77,10 @@ class Extract:
         return self.carried.rows
 
     @property
+    def is_in_key_order(self) -> bool:
+        return self.key_ascends
+
+    @property
     def feature_names(self) -> list[str]:
         return _feature_names(self.selection.features, self.widths)
 
@@ -126,7 +130,7 @@ class Extract:
 
     def source(self, space: Space) -> LooseRows:
         blocks, keyed = partial(self.prepared, space), partial(self.keyed, space)
-        return LooseRows(self._workspace, space, self.rows, blocks, keyed_blocks=keyed)
+        return LooseRows(self._workspace, space, self._blocks.rows, blocks, keyed_blocks=keyed)
 
     def prepared(self, space: Space) -> Iterator[Rows]:
         return prepared(self._workspace, space, self.__iter__, self.rows)
@@ -162,8 +166,11 @@ class Extract:
             repr([self.widths, *(h.digest() for h in hashes)]).encode()
         )
 
-    def labelled(self, labels: Labels) -> Iterator[Labelled]:
-        """Each block of carried columns, with its rows' codes and their columns of measures."""
+    def labelled(self, labels: Labels, *, placed: bool = False) -> Iterator[Labelled]:
+        """Each block of carried columns, with its rows' codes and their columns of measures.
+
+        With `placed`, a last column has each row's place among the blocks' from 1, or else 0.
+        """
         start, extras = 0, labels.measures
         step = max(1, extras.values.window // 2) if extras else sys.maxsize
         for block in self.carried:
@@ -171,8 +178,10 @@ class Extract:
                 count, columns = min(step, len(block) - at), block.columns
                 if count < len(block):
                     columns = [take(values, np.arange(at, at + count)) for values in columns]
-                measures = extras.split(extras.values.read(start, count)) if extras else {}
-                yield columns, labels.codes.read(start, count), list(measures.values())
+                measures = extras.split(_padded(extras.values, start, count)) if extras else {}
+                places = np.arange(start + 1.0, start + count + 1) if placed else None
+                last = [] if places is None else [places * (places <= len(labels.codes))]
+                yield columns, _padded(labels.codes, start, count), [*measures.values(), *last]
                 start += count
 
     @property
@@ -238,6 +247,16 @@ class Extract:
             for values in batch.carried[: len(self.selection.key)]
         ]
         return describe_key(self.selection.key, key) or f"row {self.rows + row + 1:,}"
+
+
+def _padded(vector: Vector, start: int, count: int) -> Array:
+    """Absent rows come last, and have zeros."""
+    values = vector.read(min(start, len(vector)), count)
+    return (
+        values
+        if len(values) == count
+        else np.concatenate([values, np.zeros(count - len(values), vector.dtype)])
+    )
 
 
 def _readers(selection: Selection) -> list[NumberReader | CategoryReader]:

@@ -1,6 +1,7 @@
 """The columns of a result: tables of Shoal's own, and the views on them that users read.
 
-    labels_<token>    c0.. (the carried columns), part, and core or the method's measures
+    labels_<token>    c0.. (the carried columns), part, core or the method's measures, and if
+                      the rows are stored in another order than their key's, their `place`
     clusters_<token>  part, cluster, c0.. (the group), m0.. (modes), f0.. (figures), position
     tree_<token>      node, parent, height, size, cluster; only for a hierarchy
     medoids_<token>   part, c0.. (the key); only for medoids
@@ -28,10 +29,13 @@ if TYPE_CHECKING:
     from shoal.storage.extract import Extract
 
 CLUSTERS_SUFFIX = "_clusters"
+PLACE = "place"
 
+_WHOLE = ("component", "node", "position", "predecessor", PLACE)
+_UNDEFINED = ("reachability", "core_distance", "predecessor")  # where they are -1
 _COUNTS = ("size", "core_rows", "locations")
 _CORNERS = (("centre", "centre"), ("low", "min"), ("high", "max"))
-_MODELS_FIGURES = ("cost", "silhouette", "weight", "component")
+_MODELS_FIGURES = ("cost", "silhouette", "weight", "component", "representatives")
 _MOST_LISTED_FEATURES = 250  # a PostgreSQL row holds about a thousand floats
 _MOST_PREFIX_BYTES = 56
 
@@ -74,7 +78,7 @@ def figures(extract: "Extract", labels: Labels) -> list[Figure]:
     if len(spans) > _MOST_LISTED_FEATURES:
         axes = np.flatnonzero([column not in extract.categories for column in features])
         spans = [("features", Sort.VECTOR, axes if extract.categories else slice(None))]
-    own = [name for name in (labels.figures.places if labels.figures else ()) if name != "modes"]
+    own = labels.figures.places if labels.figures else {}
     return [
         *(Figure(name, Sort.INTEGER, name) for name in _COUNTS[: None if labels.has_flags else 1]),
         *(
@@ -82,15 +86,19 @@ def figures(extract: "Extract", labels: Labels) -> list[Figure]:
             for p, sort, at in spans
             for field, end in _CORNERS
         ),
-        *(Figure(name, Sort.INTEGER if name == "component" else Sort.REAL, name) for name in own),
+        *(Figure(name, _sort_of(name, at), name) for name, at in own.items() if name != "modes"),
     ]
 
 
 def measure_columns(labels: Labels) -> list[Column]:
     places = labels.measures.places if labels.measures else {}
-    return [
-        Column(n, Sort.VECTOR if isinstance(at, slice) else Sort.REAL) for n, at in places.items()
-    ]
+    return [Column(name, _sort_of(name, at)) for name, at in places.items()]
+
+
+def _sort_of(name: str, place: int | slice) -> Sort:
+    return (
+        Sort.INTEGER if name in _WHOLE else Sort.VECTOR if isinstance(place, slice) else Sort.REAL
+    )
 
 
 def medoid_key(selection: Selection) -> tuple[Column, ...]:
@@ -118,11 +126,13 @@ def _spans(
         start += width
 
 
-def check_names(store: Database, selection: Selection, adds: Sequence[str]) -> None:
+def check_names(
+    store: Database, selection: Selection, adds: Sequence[str], *, has_model: bool
+) -> None:
     """Refuse carried columns that the views could not name, beside those that a method adds."""
     ends = [end for _, end in _CORNERS] + ["mode"]
     summary = [f"{column.name}_{end}" for column in selection.features for end in ends]
-    summary += _COUNTS if "core" in adds else ["size", *_MODELS_FIGURES * bool(adds)]
+    summary += _COUNTS if "core" in adds else ["size", *_MODELS_FIGURES * has_model]
     check_carried(store, selection.carried, selection, ["cluster", *adds])
     check_carried(store, selection.groups, selection, summary)
 
@@ -148,9 +158,11 @@ def numbered(columns: Sequence[Column]) -> list[Column]:
 
 def selects(store: Database, extract: "Extract", tables: Tables, labels: Labels) -> list[str]:
     """The definitions of a result's views, in the order of `Tables`."""
+    is_order = "order" in (labels.structure or {})
     tree = (
         "SELECT node, nullif(parent, -1) AS parent, height, size, "
-        f"nullif(cluster, {SKIPPED}) AS cluster FROM {tables.tree.sql}"
+        f"nullif(cluster, {SKIPPED}) AS cluster{', first_position, last_position' * is_order} "
+        f"FROM {tables.tree.sql}"
     )
     return [
         _labels_view(extract.selection, tables, labels),
@@ -166,7 +178,11 @@ def _labels_view(selection: Selection, tables: Tables, labels: Labels) -> str:
     added = ["core"] * labels.has_flags + [column.name for column in measure_columns(labels)]
     fields[leading:leading] = [
         f"coalesce(c.cluster, nullif(l.part, {SKIPPED})) AS cluster",
-        *(f"CASE WHEN l.part <> {SKIPPED} THEN l.{name} END AS {name}" for name in added),
+        *(
+            f"CASE WHEN l.part <> {SKIPPED}{f' AND l.{name} >= 0' * (name in _UNDEFINED)} "
+            f"THEN l.{name} END AS {quote(name)}"
+            for name in added
+        ),
     ]
     return (
         f"SELECT {', '.join(fields)} FROM {tables.labels.sql} AS l "

@@ -7,8 +7,11 @@ Pages of kind MODEL are records, each of which is:
     4  n  JSON: {"kind": ..., other values, "arrays": [[name, NumPy's type, shape], ...]}
           then each array's bytes, little-endian
 
-The first is of kind "head" and the last of kind "end". Between them is a model for each group
-(see `engine/models.py`), or blocks of "anchors": rows in their own units, with their clusters.
+The first is of kind "head" and the last of kind "end". Between them are any of: a model for each
+group (see `engine/models.py`); blocks of "rows" in their own units, with the clusters of those that
+label new rows; and those clusters' "radii". Pages of kind ROWS are records too: stretches of the
+vectors of a structure (see `engine/nested.py`), column by column,
+each in the least type that holds it.
 """
 
 import json
@@ -24,9 +27,11 @@ from shoal.engine.arrays import Array
 from shoal.engine.blocks import Block
 from shoal.engine.errors import InputError
 from shoal.engine.ids import ids_of
-from shoal.engine.labels import ANCHOR, Labels, part_of
-from shoal.engine.models import KINDS, Fitted, Models
+from shoal.engine.labels import ANCHOR, SKIPPED, Labels, Structure, part_of
+from shoal.engine.models import Fitted, Models
+from shoal.engine.predicting import Radii
 from shoal.engine.spill import Spool, Vector
+from shoal.engine.tree_models import KINDS
 from shoal.engine.workspace import Workspace
 from shoal.storage.catalog import Catalog
 from shoal.storage.index.page_table import COLUMNS, KINDS_OF_PAGE, page_batches
@@ -41,6 +46,9 @@ class StoredModel:
     head: Record
     models: Models
     anchors: Spool[Block]  # with their clusters for weights
+    rows: Spool[Block]  # the whole source, if there is a tree or an order to cut
+    structure: Structure
+    radii: Radii | None = None
 
 
 def write_model(
@@ -48,19 +56,22 @@ def write_model(
     blocks: Iterable[Block],
 ) -> None:  # fmt: skip
     """`blocks` are those that were labelled."""
-    records: Iterator[Record]
-    nodes: Iterable[Array] = ()
-    if labels.models is not None:
-        records = (_record(replace(f, parts=ids_of(f.parts, ids))) for f in labels.models.fitted)
-        nodes = chain.from_iterable(labels.models.nodes)
-    elif labels.reach is not None:
-        records = _anchors(blocks, labels, ids)
-    else:
-        return
-    ends: list[Record] = [{"kind": "head", "reach": labels.reach, **head}, {"kind": "end"}]
+    structure, models = labels.structure or {}, labels.models or Models.empty(workspace)
+    sizes = {name: [len(v), v.dtype.base.str, v.dtype.shape] for name, v in structure.items()}
+
+    def records() -> Iterator[Record]:
+        yield {"kind": "head", "reach": labels.reach, "structure": sizes, **head}
+        yield from (_record(replace(each, parts=ids_of(each.parts, ids))) for each in models.fitted)
+        if labels.reach is not None or labels.tree is not None:
+            yield from _rows(blocks, labels, ids)
+        if labels.radii is not None:
+            yield {"kind": "radii", **Radii.by_id(labels.radii, ids)._asdict()}
+        yield {"kind": "end"}
+
     bodies = {
-        Kind.MODEL: map(_encode, chain(ends[:1], records, ends[1:])),
-        Kind.NODE: (node.astype("<f8").tobytes() for node in nodes),
+        Kind.MODEL: map(_encode, records()),
+        Kind.NODE: (node.astype("<f8").tobytes() for node in chain.from_iterable(models.nodes)),
+        Kind.ROWS: map(_encode, _stretches(structure)),
     }
     pages = (
         (kind, page, seal(page, kind, body, int(token, 16)))
@@ -72,9 +83,9 @@ def write_model(
 
 
 def read_model(
-    workspace: Workspace, catalog: Catalog, token: str, *, trees: bool = False
+    workspace: Workspace, catalog: Catalog, token: str, *, whole: bool = False
 ) -> StoredModel | None:
-    """None if the result has none."""
+    """None if the result has none. Unless it is to be `whole`, only what labels new rows."""
     table = Tables.of_result(catalog, token).model
     if catalog.database.find(table) is None:
         return None
@@ -84,20 +95,26 @@ def read_model(
         for page, ((data,),) in enumerate(catalog.database.batches(sql, 1)):
             yield unseal(page, kind, data if isinstance(data, bytes) else b"", int(token, 16))
 
-    stored, kind = StoredModel({}, Models.empty(workspace), Spool(workspace)), None
+    kind, spools = None, (Spool[Block](workspace), Spool[Block](workspace))
+    stored = StoredModel({}, Models.empty(workspace), *spools, {})
     for record in map(_decode, bodies(Kind.MODEL)):
         if (kind := record.pop("kind")) == "head":
             stored.head = record
-        elif kind == "anchors":
-            clusters = record["clusters"].astype(float)
-            stored.anchors.append(Block(record["values"], clusters, record.get("groups")))
+        elif kind == "rows":
+            block = Block(record["values"], record.get("weights"), record.get("groups"))
+            (stored.rows if whole else stored.anchors).extend(
+                [block if whole else _anchors(block, record)]
+            )
+        elif kind == "radii":
+            stored.radii = Radii(**record)
         elif kind in KINDS:
             stored.models.fitted.append(_fitted(kind, record))
         elif kind != "end":
             raise InputError("this model is from a newer Shoal; upgrade Shoal to use it")
     if kind != "end":
         raise DamagedPage(Kind.MODEL, None, "is missing")
-    if trees:
+    if whole:
+        _fill(workspace, stored, map(_decode, bodies(Kind.ROWS)))
         nodes = bodies(Kind.NODE)
         for fitted in stored.models.fitted:
             stored.models.nodes.extend(_blocks(workspace, nodes, fitted.nodes))
@@ -114,18 +131,67 @@ def _blocks(workspace: Workspace, nodes: Iterator[memoryview], wanted: int) -> I
         wanted, step = wanted - len(some), max(1, workspace.block_bytes // len(some[0]))
 
 
-def _anchors(blocks: Iterable[Block], labels: Labels, ids: Vector) -> Iterator[Record]:
+def _rows(blocks: Iterable[Block], labels: Labels, ids: Vector) -> Iterator[Record]:
+    """Those that label no new row are SKIPPED, or left out if there is nothing to cut."""
     start = 0
     for block in blocks:
         codes, start = labels.codes.read(start, len(block)), start + len(block)
-        if len(rows := np.flatnonzero(codes & ANCHOR == ANCHOR)):
-            clusters = ids.take(part_of(codes[rows]))
-            yield {
-                "kind": "anchors",
-                "clusters": clusters.astype(np.min_scalar_type(clusters.max())),
-                "values": block.values.take(rows, axis=0),
-                **({} if block.groups is None else {"groups": block.groups[rows]}),
+        is_anchor = (codes & ANCHOR == ANCHOR) | (labels.radii is not None)
+        rows = np.arange(len(block)) if labels.tree else np.flatnonzero(is_anchor)
+        clusters = ids_of(np.where(is_anchor, part_of(codes), SKIPPED).take(rows), ids)
+        own = {
+            "values": block.values,
+            "groups": block.groups,
+            "weights": labels.tree and block.weights,
+        }
+        arrays = {name: a.take(rows, axis=0) for name, a in own.items() if a is not None}
+        if len(rows):
+            yield {"kind": "rows", "clusters": _narrowed(clusters), **arrays}
+
+
+def _anchors(block: Block, record: Record) -> Block:
+    clusters = np.broadcast_to(record["clusters"], len(block))
+    rows = np.flatnonzero(clusters != SKIPPED)
+    groups = None if block.groups is None else block.groups[rows]
+    return Block(block.values[rows], clusters[rows].astype(float), groups)
+
+
+def _stretches(structure: Structure) -> Iterator[Record]:
+    for name, vector in structure.items():
+        for start, block in vector.windows():
+            columns = map(_narrowed, block.reshape(len(block), -1).T)
+            yield {"name": name, "start": start, "rows": len(block)} | {
+                str(i): c for i, c in enumerate(columns)
             }
+
+
+def _narrowed(values: Array) -> Array:
+    """One value stands for a column of equal ones."""
+    low, high = values.min(initial=values[:1].sum()), values.max(initial=values[:1].sum())
+    if low == high or max(-low, high) >= 2**31:
+        return values[:1] if low == high else values
+    narrow = values.astype(np.int16 if max(-low, high) < 2**15 else np.int32)
+    return narrow if (narrow == values).all() else values
+
+
+def _fill(workspace: Workspace, stored: StoredModel, records: Iterable[Record]) -> None:
+    missing = 0
+    for name, (size, kind, shape) in stored.head["structure"].items():
+        stored.structure[name], missing = (
+            Vector(workspace, size, (kind, tuple(shape))),
+            missing + size,
+        )
+    for record in records:
+        vector, start, rows = (
+            stored.structure[record.pop("name")],
+            record.pop("start"),
+            record.pop("rows"),
+        )
+        columns = np.column_stack([np.broadcast_to(column, rows) for column in record.values()])
+        vector.write(start, columns.reshape(rows, *vector.dtype.shape))
+        missing -= rows
+    if missing:
+        raise DamagedPage(Kind.ROWS, None, "is missing")
 
 
 def _record(fitted: Fitted) -> Record:

@@ -15,7 +15,7 @@ from shoal.engine.workspace import Workspace
 from shoal.storage.catalog import Basis
 from shoal.storage.database import Database
 from shoal.storage.extract import Carried, Extract, not_unique
-from shoal.storage.layout import Tables, figures, measure_columns, medoid_key, numbered
+from shoal.storage.layout import PLACE, Tables, figures, measure_columns, medoid_key, numbered
 from shoal.storage.tables import Column, Sort, Values, take
 
 
@@ -45,20 +45,23 @@ class ResultWriter:
         is_small = labels.parts < 2**31
         part = Column("part", Sort.SMALL_INTEGER if is_small else Sort.INTEGER)
         width = len(medoid_key(extract.selection))
+        placed = labels.tree is not None and not extract.is_in_key_order
+        added = [Column("core", Sort.BOOLEAN)] if labels.has_flags else measure_columns(labels)
+        added += [Column(PLACE, Sort.INTEGER)] * placed
         medoids: Spool[Carried] = Spool(self.workspace)
 
         def batches() -> Iterator[list[Values]]:
             progress.stage("Writing labels", extract.rows)
-            for columns, codes, measures in extract.labelled(labels):
+            for columns, codes, measures in extract.labelled(labels, placed=placed):
                 parts = part_of(codes).astype("i4" if is_small else "i8")
-                yield [*columns, parts, *([is_core(codes)] if labels.has_flags else measures)]
+                own = [is_core(codes)] if labels.has_flags else list(map(_as_sort, added, measures))
+                yield [*columns, parts, *own]
                 if labels.has_medoids and len(rows := np.flatnonzero(is_core(codes))):
                     medoids.append(Carried([take(c, rows) for c in (parts, *columns[:width])]))
                 progress.advance(len(codes))
             progress.stage("Publishing")
 
         key, carried = extract.selection.key, numbered(extract.columns)
-        added = [Column("core", Sort.BOOLEAN)] if labels.has_flags else measure_columns(labels)
         repeated = self.store.load(
             self.workspace, self.tables.labels, [*carried, part, *added], batches(),
             key=len(key), ascends=extract.key_ascends,
@@ -116,7 +119,7 @@ class ResultWriter:
             )
 
     def write_tree(self, ids: Vector) -> None:
-        if (tree := self.labels.tree) is None:
+        if self.labels.tree is None:
             return
         sorts = {
             "node": Sort.INTEGER,
@@ -124,16 +127,15 @@ class ResultWriter:
             "height": Sort.REAL,
             "size": Sort.REAL,
         }
-        columns = [Column(*each) for each in (sorts | {"cluster": Sort.INTEGER}).items()]
-
-        def batches() -> Iterator[list[Values]]:
-            start = 0
-            for nodes in rebatched(tree, self._batch_rows):
-                fields = (nodes[name] for name in ("parent", "height", "size"))
-                yield [np.arange(start, start + len(nodes)), *fields, ids_of(nodes["part"], ids)]
-                start += len(nodes)
-
-        self.store.load(self.workspace, self.tables.tree, columns, batches(), key=1, ascends=True)
+        spans = ("first_position", "last_position") * ("order" in (self.labels.structure or {}))
+        listed = sorts | dict.fromkeys(("cluster", *spans), Sort.INTEGER)
+        self.workspace.progress.stage("Writing the tree")
+        batches: Iterator[list[Values]] = (
+            [*(n[f] for f in sorts), ids_of(n["part"], ids), *(n[f] for f in spans)]
+            for n in rebatched(self.labels.tree(), self.workspace.block_bytes // 64)
+        )
+        columns = [Column(*each) for each in listed.items()]
+        self.store.load(self.workspace, self.tables.tree, columns, batches, key=1, ascends=True)
 
     def _same(self, names: Sequence[str], others: Sequence[str]) -> bool:
         return list(map(self.store.same_name, names)) == list(map(self.store.same_name, others))
@@ -186,3 +188,7 @@ class ResultWriter:
                     start, end = end, end + len(block)
                 here, batch = np.split(batch, [np.searchsorted(batch["first_row"], end)])
                 yield here, [take(block.columns[p], here["first_row"] - start) for p in places]
+
+
+def _as_sort(column: Column, values: Floats) -> Array:
+    return values.astype(np.int64) if column.sort is Sort.INTEGER else values

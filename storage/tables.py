@@ -57,6 +57,7 @@ class Selection:
     categories: tuple[Column, ...] = ()  # among the features
     unsure: tuple[Column, ...] = ()  # those whose values will tell
     verbatim: tuple[Column, ...] = ()  # those of either kind whose numbers must come as text
+    order: str | None = None  # SQL, for one of Shoal's own tables
 
     @property
     def numeric(self) -> tuple[Column, ...]:
@@ -66,6 +67,10 @@ class Selection:
     def filter(self) -> str:
         """The line break ends any comment that the user's SQL ends with."""
         return "TRUE" if self.where is None else f"({self.where}\n)"
+
+    @property
+    def ordering(self) -> str:
+        return f" ORDER BY {self.order}" if self.order else ""
 
 
 class Encoded(Protocol):

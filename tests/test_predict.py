@@ -94,10 +94,9 @@ def test_unknown_groups_and_other_databases(pg, lite, caplog):
 def test_what_cannot_predict(lite, command):
     lite.points(X)
     lite.table("wide", "x, y", [("[1,2]", 3)])
-    for name, options in (("grid", ""), ("dbscan", "--eps 1"), ("kmeans", "-k 2")):
+    for name, options in (("dbscan", "--eps 1"), ("kmeans", "-k 2")):
         command(f"run {name} DB t --columns x,y --name {name} {options}", lite)
     for line, message in (
-        ("predict DB grid t --into p", "keeps no model"),
         ("show DB dbscan --sql", "has no centres"),
         ("predict DB kmeans t", "--into"),
         ("predict DB kmeans t --into p --columns x", "must name 2"),

@@ -1,6 +1,6 @@
 """An index's rows, copied to scratch space so that no transaction stays open during a run."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -22,6 +22,8 @@ from shoal.storage.index.stored import StoredIndex, Tables
 from shoal.storage.page_format import DamagedPage, Kind
 from shoal.storage.sources import PackedRows
 from shoal.storage.tables import Column, Selection, Sort, Values
+
+Words = Callable[[int, int], Ints]  # one for each of so many rows from a start; never -1
 
 _BLOCK_BYTES = 1 << 17
 _DENSE = 3
@@ -99,15 +101,28 @@ class IndexCopy(Extract):
         scatter(self._workspace, pairs, by_id)
         return map(by_id.take, self.ids)
 
-    def labelled(self, labels: Labels) -> Iterator[Labelled]:
+    @property
+    def is_in_key_order(self) -> bool:
+        return False
+
+    def labelled(self, labels: Labels, *, placed: bool = False) -> Iterator[Labelled]:
         """In the order of an integer key, which makes the result's index cheap to build."""
-        vectors = [labels.codes, *([labels.measures.values] if labels.measures else [])]
-        for (key, codes), *measures in zip(*map(self._by_key, vectors), strict=True):
+
+        def measure(column: int) -> Words:
+            assert labels.measures is not None
+            values = labels.measures.values
+            return lambda start, count: values.read(start, count)[:, column].view(np.int64)
+
+        def places(start: int, count: int) -> Ints:
+            return np.arange(start + 1.0, start + count + 1).view(np.int64)
+
+        columns = range(len(labels.measures.places) if labels.measures else 0)
+        readers = [labels.codes.read, *map(measure, columns), *[places] * placed]
+        for (key, codes), *measures in zip(*map(self._by_key, readers), strict=True):
             yield key, codes, [words.view(np.float64) for _, words in measures]
 
-    def _by_key(self, vector: Vector) -> Iterator[tuple[list[Values], Ints]]:
-        """Of a vector with one word for each row, which is never -1."""
-        workspace, pairs = self._workspace, self._pairs(vector)
+    def _by_key(self, words: Words) -> Iterator[tuple[list[Values], Ints]]:
+        workspace, pairs = self._workspace, self._pairs(words)
         if self._keys is None:
             size = getattr(self.columns[0], "size", 8)
             for ids, codes in self._by_id(pairs):
@@ -136,10 +151,10 @@ class IndexCopy(Extract):
             if len(present := np.flatnonzero(codes)):
                 yield present + (first + start), codes[present] - 1
 
-    def _pairs(self, vector: Vector) -> Iterator[Ints]:
+    def _pairs(self, words: Words) -> Iterator[Ints]:
         start = 0
         for ids in rebatched(self.ids, self._workspace.block_bytes // 16):
-            yield np.column_stack([ids, vector.read(start, len(ids)).view(np.int64)])
+            yield np.column_stack([ids, words(start, len(ids))])
             start += len(ids)
         yield from (np.column_stack([ids, np.zeros_like(ids)]) for ids in self._skipped)
 

@@ -65,9 +65,8 @@ class Reader:
     @property
     def query(self) -> str:
         fields = ", ".join(field.sql for field in self._fields)
-        return (
-            f"SELECT {fields} FROM {self._selection.table.name.sql} WHERE {self._selection.filter}"
-        )
+        rows = f"{self._selection.table.name.sql} WHERE {self._selection.filter}"
+        return f"SELECT {fields} FROM {rows}{self._selection.ordering}"
 
     @property
     def suits_ranges(self) -> bool:
@@ -77,6 +76,7 @@ class Reader:
         """
         return (
             self._selection.where is None
+            and self._selection.order is None
             and all(column.size > 0 for column in self._carried)
             and not any(column in self._texts or column.is_vector for column in self._numeric)
         )

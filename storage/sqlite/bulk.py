@@ -48,7 +48,7 @@ def read(database: Database, workspace: Workspace, selection: Selection) -> Iter
         rest = f"_rowid_ >= {start}"
 
     fields = carried + numeric
-    sql = f"SELECT {', '.join(fields)} FROM {table} WHERE {rest}"
+    sql = f"SELECT {', '.join(fields)} FROM {table} WHERE {rest}{selection.ordering}"
     with closing(database.connection.execute(sql)) as cursor:
         while values := _fetch(cursor, len(fields), 4 * workspace.block_bytes):
             columns = [values[field :: len(fields)] for field in range(len(fields))]
@@ -65,7 +65,7 @@ def read(database: Database, workspace: Workspace, selection: Selection) -> Iter
 def _suits_packing(database: Database, selection: Selection) -> bool:
     """Blobs pass through group_concat whole only in UTF-8, and a filter may prefer an index."""
     return (
-        not (selection.where or selection.groups or selection.verbatim)
+        not (selection.where or selection.groups or selection.verbatim or selection.order)
         and all(column.sort is Sort.INTEGER for column in selection.carried)
         and len(selection.carried + selection.numeric) <= _MOST_ARGUMENTS
         and database.query("packable", name=selection.table.name.name) == [(1,)]
