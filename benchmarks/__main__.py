@@ -2,7 +2,7 @@
 
 import sys
 
-from benchmarks import dbscan_runs, index_runs, partition_runs, quality
+from benchmarks import dbscan_runs, hierarchy_runs, index_runs, partition_runs, quality
 from benchmarks.bench import Bench, print_header
 
 SECTIONS = {
@@ -22,6 +22,9 @@ SECTIONS = {
         partition_runs.model_commands,
         partition_runs.model_budget,
         quality.quality,
+        hierarchy_runs.hierarchies,
+        hierarchy_runs.hierarchy_commands,
+        hierarchy_runs.hierarchy_budget,
     )
 }
 

@@ -1,11 +1,14 @@
 """What the benchmarks share: databases with tables in them, timing, and the table of figures."""
 
+import json
 import sys
 import time
 from contextlib import ExitStack, nullcontext
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
+
+import numpy as np
 
 import shoal
 from benchmarks.contestants import adbc
@@ -75,6 +78,15 @@ class Bench(ExitStack):
             return False
         self.server.as_superuser("CREATE EXTENSION IF NOT EXISTS postgis", "bench")
         return True
+
+    def fitted(self, who, X, k):
+        """The time and the cost of a fit in a warm process. See `contestants.fit`."""
+        np.save(path := self.folder / "points.npy", X)
+        command = [*CONTESTANTS, "fit", who, path, k]
+        run = run_measured(command)
+        run = run_measured(command) if "Compiling" in run.errors else run  # that takes memory
+        facts = json.loads(run.output)
+        return run._replace(seconds=facts["seconds"]), facts["cost"]
 
     def settle(self, db):
         """Finish earlier writes, so that they are not charged to the next contestant."""

@@ -1,4 +1,5 @@
-"""Shoal and its peers among the methods of k clusters. Each maps (X, k) to labels and a cost."""
+"""Shoal and its peers on arrays. Each maps (X, k) to labels and a cost: None for the squared
+error, and -1 if there is none."""
 
 import numpy as np
 
@@ -19,6 +20,10 @@ def shoal_options(work, X, k):
         "pam": ("PAM", {"n_clusters": k}),
         "birch": ("Birch", {"n_clusters": k}),
         "kmodes": ("KModes", {"n_clusters": k}),
+        "optics": ("OPTICS", {"min_samples": 10, "max_eps": 0.5}),
+        "hdbscan": ("HDBSCAN", {"min_cluster_size": 50, "min_samples": 10}),
+        "single": ("AgglomerativeClustering", {"linkage": "single", "n_clusters": k}),
+        "average": ("AgglomerativeClustering", {"linkage": "average", "n_clusters": k}),
     }[work]
 
 
@@ -37,7 +42,9 @@ def of_shoal(work):
     def fit(X, k):
         name, options = shoal_options(work, X, k)
         model = getattr(shoal, name)(**options).fit(X)
-        return model.labels_, None if work in ("kmeans", "birch") else model.inertia_
+        return model.labels_, None if work in ("kmeans", "birch", "average") else getattr(
+            model, "inertia_", -1
+        )
 
     return fit
 
@@ -89,7 +96,31 @@ def huang(X, k):
     return model.labels_.astype(int), float(model.cost_)
 
 
+def fast(X, k):
+    import fast_hdbscan
+
+    return fast_hdbscan.HDBSCAN(min_cluster_size=50, min_samples=10).fit_predict(X), -1
+
+
+def spanning(X, k):
+    """Only the spanning tree: the peer makes no dendrogram and no labels."""
+    import quitefastmst
+
+    quitefastmst.mst_euclid(X)
+    return np.zeros(len(X), int), -1
+
+
+def average(X, k):
+    import fastcluster
+    from scipy.cluster.hierarchy import fcluster
+
+    return fcluster(fastcluster.linkage(X, "average"), k, "maxclust"), None
+
+
 PEERS = {
+    "`fast_hdbscan`": (fast, "f8"),
+    "`quitefastmst`": (spanning, "f8"),
+    "`fastcluster`": (average, "f8"),
     "scikit-learn": (sklearn_kmeans, "f8"),
     "scikit-learn, Elkan": (sklearn_elkan, "f8"),
     "scikit-learn, float32": (sklearn_kmeans, "f4"),

@@ -2,6 +2,7 @@
 
 import json
 import os
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -22,47 +23,51 @@ PEERS = {
     "pam": ["`kmedoids`", "`kmedoids`, float32"],
     "birch": ["`betula-cluster`"],
     "kmodes": ["`kmodes`"],
+    "hdbscan": ["`fast_hdbscan`"],
+    "single": ["`quitefastmst`"],
+    "average": ["`fastcluster`"],
 }
 
 
-def _on_array(bench, work, X, k, target=""):
+def on_array(bench, work, X, k, target=""):
     """Against the fastest of the work's peers."""
-    np.save(path := bench.folder / "points.npy", X)
-    runs = {}
-    for who in (work, *PEERS[work]):
-        run = run_measured([*CONTESTANTS, "fit", who, path, k])
-        facts = json.loads(run.output)
-        runs[who] = run._replace(seconds=facts["seconds"]), facts["cost"]
-    (ours, cost), peer = runs.pop(work), min(runs, key=runs.get)
-    name = f"Array, {work}, {size(len(X))} x {X.shape[1]}, k {k}"
+    ours, cost = bench.fitted(work, X, k)
+    runs = {peer: bench.fitted(peer, X, k) for peer in PEERS[work]}
+    peer = min(runs, key=runs.get)
+    theirs, their_cost = runs[peer]
+    against = (
+        f"{peer}; Shoal's cost is {cost / their_cost:.4f} of it"
+        if cost > 0 or work == "em"
+        else peer
+    )
     report(
-        name,
+        f"Array, {work}, {size(len(X))} x {X.shape[1]}" + f", k {k}" * (k > 2),
         ours,
-        f"{peer}; Shoal's cost is {cost / runs[peer][1]:.4f} of it",
-        runs[peer][0],
+        against,
+        theirs,
         target,
     )
 
 
 def kmeans(bench):
-    _on_array(bench, "kmeans", blobs(10_000, 16, 64), 64)
+    on_array(bench, "kmeans", blobs(10_000, 16, 64), 64)
     for rows, axes, k in ((MILLION, 16, 64), (2 * MILLION, 2, 100), (200_000, 384, 64)):
-        _on_array(bench, "kmeans", blobs(rows, axes, k), k, "2x")
+        on_array(bench, "kmeans", blobs(rows, axes, k), k, "2x")
 
 
 def models(bench):
-    _on_array(bench, "em", blobs(5000, 8, 16), 16)
-    _on_array(bench, "em", blobs(200_000, 8, 16), 16, "10x")
+    on_array(bench, "em", blobs(5000, 8, 16), 16)
+    on_array(bench, "em", blobs(200_000, 8, 16), 16, "10x")
     for rows in (10_000, 20_000):
-        _on_array(bench, "pam", blobs(rows, 8, 20), 20, "2x; cost 1.005")
-    _on_array(bench, "kmodes", categories(2000), 10)
-    _on_array(bench, "kmodes", categories(50_000), 10, "50x")
+        on_array(bench, "pam", blobs(rows, 8, 20), 20, "2x; cost 1.005")
+    on_array(bench, "kmodes", categories(2000), 10)
+    on_array(bench, "kmodes", categories(50_000), 10, "50x")
 
 
 def birch(bench):
-    _on_array(bench, "birch", towns(20_000), 100)
-    _on_array(bench, "birch", towns(MILLION), 100, "2x; cost 1")
-    _on_array(bench, "birch", blobs(MILLION, 16, 64), 64, "2x; cost 1")
+    on_array(bench, "birch", towns(20_000), 100)
+    on_array(bench, "birch", towns(MILLION), 100, "2x; cost 1")
+    on_array(bench, "birch", blobs(MILLION, 16, 64), 64, "2x; cost 1")
 
 
 def clarans(bench):
@@ -89,39 +94,43 @@ def clarans(bench):
     report("CLARANS, 1,024 rows of `birch1`, k 20", ours, against, theirs, "20x; cost 1.03")
 
 
-def _flags(options):
+def flags(options):
     return [
         word
         for name, value in options.items()
-        for word in (f"--{name.replace('_', '-')}", json.dumps(value))
+        for word in (
+            f"--{name.replace('_', '-')}",
+            value if isinstance(value, str) else json.dumps(value),
+        )
     ]
+
+
+def as_commands(bench, work, peer, k, tables, times=2):
+    def compare(X, kind):
+        db, (name, options) = bench.database(kind), fitters.shoal_options(work, X, k)
+        words = ["--columns", bench.load(db, "wide", X), *flags(options)]
+        theirs = bench.best(
+            db,
+            lambda: run_measured([*CONTESTANTS, "fit_script", db.url, "wide", peer, k]),
+            lambda: db.sql("DROP TABLE IF EXISTS peer"),
+            times,
+        )
+        ours = bench.first_run(db, "wide", words, 2, f"run {getattr(shoal, name).name}")
+        report(f"{kind}, {work}, {size(len(X))} x {X.shape[1]}", ours, f"ADBC + {peer}", theirs)
+        db.sql("DROP TABLE wide", "DROP TABLE peer")
+
+    for X, kind in product(tables, KINDS):
+        compare(X, kind)
 
 
 def model_commands(bench):
-    works = [
-        ("kmeans", "scikit-learn, float32", 64, (10_000, MILLION), lambda n: blobs(n, 16, 64)),
-        ("em", "scikit-learn EM", 16, (5000, 200_000), lambda n: blobs(n, 8, 16)),
-        ("pam", "`kmedoids`, float32", 20, (2000, 20_000), lambda n: blobs(n, 8, 20)),
-        ("birch", "`betula-cluster`", 100, (20_000, MILLION), towns),
-        ("kmodes", "`kmodes`", 10, (2000, 50_000), categories),
-    ]
-    for work, peer, k, sizes, make in works:
-        for X, kind in ((X, kind) for X in map(make, sizes) for kind in KINDS):
-            db = bench.database(kind)
-            words = [
-                "--columns",
-                bench.load(db, "wide", X),
-                *_flags(fitters.shoal_options(work, X, k)[1]),
-            ]
-            theirs = bench.best(
-                db,
-                lambda: run_measured([*CONTESTANTS, "fit_script", db.url, "wide", peer, k]),  # noqa: B023
-                lambda: db.sql("DROP TABLE IF EXISTS peer"),  # noqa: B023
-                times=2,
-            )
-            ours = bench.first_run(db, "wide", words, times=2, command=f"run {work}")
-            report(f"{kind}, {work}, {size(len(X))} x {X.shape[1]}", ours, f"ADBC + {peer}", theirs)
-            db.sql("DROP TABLE wide", "DROP TABLE peer")
+    as_commands(
+        bench, "kmeans", "scikit-learn, float32", 64, [blobs(n, 16, 64) for n in (10_000, MILLION)]
+    )
+    as_commands(bench, "em", "scikit-learn EM", 16, [blobs(n, 8, 16) for n in (5000, 200_000)])
+    as_commands(bench, "pam", "`kmedoids`, float32", 20, [blobs(n, 8, 20) for n in (2000, 20_000)])
+    as_commands(bench, "birch", "`betula-cluster`", 100, [towns(20_000), towns(MILLION)])
+    as_commands(bench, "kmodes", "`kmodes`", 10, [categories(2000), categories(50_000)])
 
 
 def model_budget(bench):

@@ -13,7 +13,7 @@ from shoal.engine import tree_joins
 from shoal.engine.arrays import Floats, Ints, Mask
 from shoal.engine.jit import kernel
 from shoal.engine.kd_split import partition, widest_axis
-from shoal.engine.lanes import WIDE
+from shoal.engine.lanes import WIDE, aligned
 from shoal.engine.metrics import Ball
 from shoal.engine.tree_joins import Tree
 from shoal.engine.workspace import Workspace
@@ -33,7 +33,7 @@ class BoxTree:
         self.ball, self.order = ball, np.arange(size)
         self._workspace = workspace
         self.tree = tree = Tree(
-            np.empty((leaves, axes, WIDE)),
+            aligned(leaves, axes, WIDE),
             np.full((2 << depth, axes), np.inf),
             np.full((2 << depth, axes), -np.inf),
             np.zeros(1 << depth, np.int64),

@@ -39,15 +39,16 @@ class Dendrogram:
         merges, count = Vector(workspace, max(len(leaves) - 1, 0), MERGE), 0
         tops = Vector(workspace, len(leaves), ("f8", (2,)))  # at a set's root: its node, its size
         for start, block in leaves.windows():
-            nodes = np.arange(start, start + len(block))
-            tops.write(start, np.column_stack([nodes, block[:, WEIGHT]]))
+            first = tops.read(start, len(block))
+            first[:, 0], first[:, 1] = np.arange(start, start + len(block)), block[:, WEIGHT]
+            tops.write(start, first)
         sets = SpilledSets(Vector(workspace, len(leaves) * (tops.resident is None)))
-        for batch in rebatched(edges, workspace.batch_rows):
+        for batch in edges if tops.resident is not None else rebatched(edges, workspace.batch_rows):
             ends, own = batch[:, 1:].astype(np.int64), tops.resident
             if own is None:
                 members, ends = np.unique(sets.find(ends.ravel()), return_inverse=True)
                 own = tops.take(members)
-            found = np.empty((len(batch), MERGE[1][0]))
+            found = merges.read(count, len(batch))
             made = _merge(ends.reshape(-1, 2), batch[:, 0].copy(), own, len(leaves) + count, found)
             merges.write(count, found[:made])
             count += made

@@ -20,7 +20,7 @@ from shoal.engine.lanes import WIDE, Lanes, least_of, load_wide, store, zeros_wi
 from shoal.engine.metrics import Ball, fold
 from shoal.engine.slabs import UNWEIGHTED, check_range
 from shoal.engine.spill import Spool, Vector
-from shoal.engine.tree_joins import Tree, rows_of, to_box
+from shoal.engine.tree_joins import Tree, Walk, begin, rows_of, to_box
 from shoal.engine.workspace import Workspace
 
 Result = TypeVar("Result")
@@ -181,6 +181,17 @@ def to_row(ball: Ball, tree: Tree, leaf: int, other: Tree, near: int, place: int
         mine = load_wide(tree.blocks, (leaf * axes + axis) * WIDE)
         totals = fold(ball.metric, totals, mine - other.blocks[near, axis, place])
     return totals
+
+
+@inline
+def begin_near(walk: Walk, tree: Tree, leaf: int, rows: int, is_own: bool) -> int:
+    """`begin`; or in the leaf's own tree, at the leaf and then at its ancestors' siblings."""
+    top = begin(walk, rows)
+    for height in range(tree.depth * is_own - 1, -1, -1):
+        node = ((1 << tree.depth) + leaf) >> height
+        walk.stack[top - 1, 0], walk.stack[top, 0], walk.stack[top, 1] = node ^ 1, node, rows
+        top += 1
+    return top
 
 
 @inline

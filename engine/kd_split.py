@@ -7,6 +7,7 @@ from shoal.engine.jit import inline, kernel
 from shoal.engine.shuffle import Router
 
 _SAMPLED_ROWS = 24
+_NARROWED_ROWS, _PIVOTS = 512, 15
 
 
 def plan_split(sample: Floats, axes: Ints, shares: int) -> Router:
@@ -99,7 +100,9 @@ def partition(values: Floats, rows: Ints, count: int) -> None:
     start, end, random = 0, len(values), 1
     while start < count < end:
         random = (random * 48271) % 2147483647
-        pivot = values[start + random % (end - start)]
+        pivot, size = values[start + random % (end - start)], end - start
+        if size > _NARROWED_ROWS:
+            pivot = _near_rank(values[start:end], (count - start) / size, random)
         middle = move_forward(values, rows, start, end, pivot, False)
         if middle == start:  # the pivot is the least value, so set its equals aside
             start = move_forward(values, rows, start, end, pivot, True)
@@ -107,6 +110,25 @@ def partition(values: Floats, rows: Ints, count: int) -> None:
             start = middle
         else:
             end = middle
+
+
+@inline
+def _near_rank(values: Floats, share: float, random: int) -> float:
+    """Of a few spread values, one with about this share of them below it, erring to the middle."""
+    step = len(values) // _PIVOTS
+    few, wanted, pivot, least = (
+        values[random % step :: step][:_PIVOTS],
+        1 + share * (_PIVOTS - 3),
+        0.0,
+        np.inf,
+    )
+    for value in few:
+        below = 0
+        for other in few:
+            below += other < value
+        if abs(below - wanted) < least:
+            pivot, least = value, abs(below - wanted)
+    return pivot
 
 
 @inline

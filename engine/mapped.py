@@ -48,7 +48,7 @@ class Mapped:
     def trim(self) -> None:
         if self._workspace.stop[0]:
             raise ShoalError("the run was stopped")
-        if self._maps and self._mapped_bytes() - self._base > self._workspace.fixed_bytes // 2:
+        if self._maps and self._mapped_bytes() - self._base > self._workspace.fixed_bytes // 3:
             for pages in self._maps:
                 pages.madvise(mmap.MADV_DONTNEED)
 

@@ -36,6 +36,7 @@ def cluster_nested(task: Task, asked: "Nested") -> Labels:
         structure["places"] = sample.carried(items, 0)
     structure = structure or asked.build(task)
     task.workspace.progress.stage("Extracting clusters")
+    task.workspace.tidy()
     labels = asked.extract(task, structure)
     if "places" in structure:
         places, extras = structure["places"], labels.measures
@@ -60,6 +61,7 @@ def spanning_structure(task: Task, p: float | str | None, min_samples: int | Non
     ball, leaves = space.anywhere(p), Vector(workspace, task.source.rows, LEAF)
     edges = _edges(task, Forest.of(workspace, ball, task.source, space.axes), min_samples, leaves)
     workspace.progress.stage("Building the tree")
+    workspace.tidy()
     columns = [GROUP] * space.grouped + [TOTAL, LOW, HIGH]
     words = (block.take(columns, axis=1).view(np.uint64) for block in edges)  # none is negative
 

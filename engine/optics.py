@@ -91,7 +91,7 @@ def _graph(
         own[:, CORE], own[:, _RANK] = forest.share(cores, number), forest.share(ranked, number)
         own[:, WEIGHT] = tile.every_weight
         mapped.trim()
-    span = max(1, min(size, workspace.work_bytes // (192 + 64 * edges.rows // max(size, 1))))
+    span = max(1, min(size, workspace.work_bytes // (512 + 192 * edges.rows // max(size, 1))))
     shares, filled = by_range(workspace, edges, 0, size, span), 0
     share = next(shares, None)
     for start in range(0, size, span):

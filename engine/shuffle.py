@@ -114,7 +114,9 @@ def sample(scan: Scan, size: int) -> Array:
 
 def sort_records(workspace: Workspace, blocks: Iterable[Array]) -> Iterator[Array]:
     """Rows of unsigned 64-bit words, in lexicographic order. Few of them may be equal."""
-    spool: Spool[Array] = Spool.of(workspace, (block.astype(np.uint64) for block in blocks))
+    spool: Spool[Array] = Spool.of(
+        workspace, (block.astype(np.uint64, copy=False) for block in blocks)
+    )
     width = next((block.shape[1] for block in spool), 1)
 
     def as_text(block: Array) -> Array:

@@ -16,7 +16,7 @@ from shoal.engine import spanning_search as search
 from shoal.engine.arrays import Floats, Ints
 from shoal.engine.disjoint_set import SpilledSets
 from shoal.engine.forest import Forest, Tile, by_node
-from shoal.engine.lanes import WIDE
+from shoal.engine.lanes import WIDE, aligned
 from shoal.engine.shuffle import by_range
 from shoal.engine.spanning_search import FAR, HIGH, LOW, NEAR, TOTAL, Found, Side
 from shoal.engine.spill import Spool, Vector
@@ -26,7 +26,7 @@ GROUP = 5
 """An edge is a row of TOTAL, LOW, HIGH, NEAR, FAR and GROUP: its weight, its ends' numbers in the
 source, their positions in the forest in either order, and their place on the first axis."""
 
-_LEAF_GRAIN = 128
+_LEAF_GRAIN, _ROW_GRAIN = 128, 1 << 16
 
 
 class _Alone(NamedTuple):
@@ -69,25 +69,26 @@ class _Boruvka:
         )
         borders = np.maximum(forest.borders(tile.tree, number), side.cores)[:count]
         limits, sizes = np.minimum(borders, forest.ball.limit), np.ones(count, np.int64)
-        best = np.empty(count, np.int64)
+        room, split = np.empty((4, count), np.int64), self._workspace.split
         while count > 1:
-            limits[sizes[:count].argmax()] = -1
+            best, targets, renamed, joining = (each[:count] for each in room)
+            limits[sizes.argmax()] = -1
             search_tile(forest, tile, side, tile, side, slots, limits, found)
-            search.lightest(
-                tile.tree.size, slots, side.numbers, side.numbers, limits, found, best[:count]
-            )
-            taken, renamed = np.empty((count, GROUP + 1)), np.empty(count, np.int64)
-            joined = search.join(
-                tile.tree, side, slots, found, best[:count], borders, sizes, renamed, taken
-            )
-            if not joined:
+            search.lightest(len(tile), slots, side.numbers, side.numbers, limits, found, best)
+            split(search.aim, count, _ROW_GRAIN, slots, found, best, borders, targets)
+            if not (joined := search.find_roots(targets, renamed, joining)):
                 break
-            taken[:joined, NEAR : FAR + 1] += number * forest.stride
-            edges.append(taken[:joined].copy())
+            edges.append(taken := np.empty((joined, GROUP + 1)))
+            chosen = best, targets, joining, renamed, taken
+            split(search.join, joined, _ROW_GRAIN, tile.tree, side, found, *chosen)
+            if number:
+                taken[:, NEAR : FAR + 1] += number * forest.stride
             count -= joined
-            np.minimum(borders[:count], forest.ball.limit, out=limits[:count])
-            self._workspace.split(search.rename, size, 1 << 16, renamed, slots, side.labels)
-            self._workspace.split(search.recall, size, 1 << 16, slots, limits, found)
+            old, borders, sizes = (borders, sizes), np.full(count, math.inf), np.zeros(count, int)
+            search.combine(renamed, *old, borders, sizes)
+            limits = np.minimum(borders, forest.ball.limit)
+            split(search.rename, size, _ROW_GRAIN, renamed, slots, side.labels)
+            split(search.recall, size, _ROW_GRAIN, slots, limits, found)
             search.unify(tile.tree, side.labels, side.uniform)
         return _Alone(edges, slots, count, found.floors)
 
@@ -176,7 +177,8 @@ def search_tile(
     def run(first: int, last: int) -> None:
         search.search(
             first, last, forest.ball, tile.tree, side, other.tree, theirs,
-            start_walk(forest.workspace.stop), slots, limits, found, np.empty((3, WIDE)),
+            start_walk(forest.workspace.stop), slots, limits, found, aligned(3, WIDE),
+            tile is other,
         )  # fmt: skip
 
     forest.workspace.split(run, len(tile.tree.blocks), _LEAF_GRAIN)

@@ -4,12 +4,12 @@ import math
 from typing import NamedTuple
 
 from shoal.engine.arrays import Floats, Ints
-from shoal.engine.disjoint_set import find, number_sets, peek
-from shoal.engine.forest import highest, to_row
+from shoal.engine.disjoint_set import peek
+from shoal.engine.forest import apart, begin_near, highest, to_row
 from shoal.engine.jit import inline, kernel
 from shoal.engine.lanes import WIDE, if_less, load_wide, lowest_bit, store, zeros_wide
 from shoal.engine.metrics import Ball
-from shoal.engine.tree_joins import Tree, Walk, begin, descend, rows_of, to_box
+from shoal.engine.tree_joins import Tree, Walk, descend, rows_of, to_box
 
 TOTAL, LOW, HIGH, NEAR, FAR = range(5)
 
@@ -36,7 +36,7 @@ class Found(NamedTuple):
 @kernel
 def search(
     first: int, last: int, ball: Ball, tree: Tree, side: Side, other: Tree, theirs: Side,
-    walk: Walk, slots: Ints, limits: Floats, found: Found, room: Floats,
+    walk: Walk, slots: Ints, limits: Floats, found: Found, room: Floats, is_own: bool,
 ) -> None:  # fmt: skip
     """Look for edges within each slot's limit, and lower it to those that are found.
 
@@ -45,21 +45,25 @@ def search(
     for leaf in range(first, last):
         start = leaf * WIDE
         for place in range(WIDE):
-            room[0, place] = limits[slots[start + place]]
+            room[0, place] = limits[slots[start + place]] if found.rows[start + place] < 0 else -1
         cores, labels, least = (
             load_wide(side.cores, start),
             load_wide(side.labels, start),
             load_wide(room, 0),
         )
         asking = (load_wide(found.floors, start) < least) & (cores <= least)
-        asking &= (load_wide(found.rows, start) < 0) & rows_of(tree, leaf)
+        asking &= rows_of(tree, leaf)
         if not asking:
             continue
+        least = if_less(load_wide(found.floors, start), least, least, -1.0)
         numbers = leaves = zeros_wide() + math.inf
-        top = begin(walk, asking)
+        top, own = begin_near(walk, tree, leaf, asking, is_own), (1 << tree.depth) + leaf
+        farthest = math.inf
         while top and not peek(walk.stop, 0):
             top -= 1
             node, rows = walk.stack[top, 0], walk.stack[top, 1]
+            if apart(ball, tree, own, other, node) > farthest:
+                continue
             rows &= ~(labels == theirs.uniform[node])
             if not rows:
                 continue
@@ -73,12 +77,10 @@ def search(
                 top = descend(walk, top, tree, leaf, other, node, rows)
             if not rows or near < 0:
                 continue
-            gaps = to_box(ball, other, near, tree, (1 << tree.depth) + leaf, False)
+            gaps = to_box(ball, other, near, tree, own, False)
             reach = highest(if_less(least, bounds, -1.0, least))
             hits = (max(gaps, load_wide(theirs.cores, near * WIDE)) <= reach) & rows_of(other, near)
-            hits &= ~(
-                load_wide(theirs.labels, near * WIDE) == side.uniform[(1 << tree.depth) + leaf]
-            )
+            hits &= ~(load_wide(theirs.labels, near * WIDE) == side.uniform[own])
             before = numbers
             while hits:
                 place = lowest_bit(hits)
@@ -93,6 +95,7 @@ def search(
                     min(totals, least),
                 )
             leaves = if_less(0.0, abs(numbers - before), near, leaves)
+            farthest = highest(least)
         store(room, 0, least)
         store(room, WIDE, numbers)
         store(room, 2 * WIDE, leaves)
@@ -138,35 +141,52 @@ def lightest(
 
 
 @kernel
-def join(
-    tree: Tree, side: Side, slots: Ints, found: Found, best: Ints, borders: Floats, sizes: Ints,
-    renamed: Ints, edges: Floats,
-) -> int:  # fmt: skip
-    """Take the edges that are lighter than any to another tile could be. Returns their count.
+def aim(
+    first: int, last: int, slots: Ints, found: Found, best: Ints, borders: Floats, targets: Ints
+) -> None:
+    """The slot that each joins: its own, unless its edge is lighter than any to another tile."""
+    for slot in range(first, last):
+        row = best[slot]
+        is_safe = row >= 0 and found.totals[row] < borders[slot]
+        targets[slot] = slots[found.rows[row]] if is_safe else slot
 
-    `borders` and `sizes` are rewritten for the new slots, which `renamed` gives.
+
+@kernel
+def find_roots(targets: Ints, renamed: Ints, joining: Ints) -> int:
+    """Give the roots their new slots and the rest -1, and list the rest. Returns their count.
+
+    Edges have a strict order, so the only cycles are pairs that chose the same one.
     """
     count = 0
-    for slot in range(len(best)):
-        renamed[slot] = slot
-    for slot, row in enumerate(best):
-        if row < 0 or not found.totals[row] < borders[slot]:
-            continue
-        a, b = find(renamed, slot), find(renamed, slots[found.rows[row]])
-        if a != b:
-            renamed[max(a, b)] = min(a, b)
-            edge, count = edges[count], count + 1
-            edge[TOTAL], edge[LOW], edge[HIGH] = _ends(side.numbers, side.numbers, found, row)
-            edge[NEAR], edge[FAR] = row, found.rows[row]
-            edge[FAR + 1] = tree.blocks[row // WIDE, 0, row % WIDE]
-    number_sets(renamed)
-    known = 0
-    for slot, new in enumerate(renamed):
-        if new == known:
-            borders[new], sizes[new], known = borders[slot], sizes[slot], known + 1
-        else:
-            borders[new], sizes[new] = min(borders[new], borders[slot]), sizes[new] + sizes[slot]
+    for slot, target in enumerate(targets):
+        is_root = (targets[target] == slot) & (slot <= target)
+        renamed[slot], joining[count] = is_root * (slot - count + 1) - 1, slot
+        count += not is_root
     return count
+
+
+@kernel
+def join(
+    first: int, last: int, tree: Tree, side: Side, found: Found, best: Ints, targets: Ints,
+    joining: Ints, renamed: Ints, edges: Floats,
+) -> None:  # fmt: skip
+    """Note the listed slots' edges, and rename them. Threads that meet write the same names."""
+    for at in range(first, last):
+        slot = top = joining[at]
+        row, edge = best[slot], edges[at]
+        edge[TOTAL], edge[LOW], edge[HIGH] = _ends(side.numbers, side.numbers, found, row)
+        edge[NEAR], edge[FAR] = row, found.rows[row]
+        edge[FAR + 1] = tree.blocks[row // WIDE, 0, row % WIDE]
+        while peek(renamed, top) < 0:
+            top = targets[top]
+        while slot != top:
+            renamed[slot], slot = renamed[top], targets[slot]
+
+
+@kernel
+def combine(renamed: Ints, borders: Floats, sizes: Ints, least: Floats, sums: Ints) -> None:
+    for slot, new in enumerate(renamed):
+        least[new], sums[new] = min(least[new], borders[slot]), sums[new] + sizes[slot]
 
 
 @kernel

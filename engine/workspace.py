@@ -1,5 +1,6 @@
 """What a run may use: memory, threads, scratch files and the user's attention."""
 
+import ctypes
 import errno
 import os
 import tempfile
@@ -23,6 +24,7 @@ Result = TypeVar("Result")
 _SPARE_BYTES = 48 << 20  # of what a process may use beyond its budget
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_TIDIED_BYTES = 1 << 40  # an array has no budget to keep
 _LEAST_TASK_BYTES = 4 << 20
 _MOST_BLOCK_BYTES = 2 << 20
 
@@ -95,11 +97,17 @@ class Workspace:
     @contextmanager
     def lending(self) -> Iterator[None]:
         """Let data at rest have half of `work_bytes` too, for work that scans it many times."""
+        self.tidy()
         self.release(self.work_bytes // 2)
         try:
             yield
         finally:
             self.release(-(self.work_bytes // 2))
+
+    def tidy(self) -> None:
+        """Between phases, hand back what the last one freed, which glibc keeps for each thread."""
+        if self.work_bytes < _TIDIED_BYTES and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+            library.malloc_trim(0)
 
     def scratch_file(self, owner: object) -> IO[bytes]:
         """A nameless file that lasts as long as `owner`, so not even a crash leaves it behind."""
