@@ -11,7 +11,7 @@ demo: $(STAMP)-demo
 	$(BIN)/shoal demo
 
 test: check postgres
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 check: $(STAMP)-test
 	$(BIN)/ruff check .

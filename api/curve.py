@@ -22,7 +22,11 @@ def drawn(curve: Sequence[float | None], level: float, valley: float, unit: str)
         is_level = row == max(row_of(level), 0)
         cells = ["#" if row <= top else "-" if is_level else " " for top in rows]
         value = level if is_level else math.exp(low + (high - low) * row / (_HEIGHT - 1))
-        label = f"{value:.3g}{unit}" if is_level or (row in (0, _HEIGHT - 1) and high > low) else ""
+        label = _short(value) + unit if is_level or (row in (0, _HEIGHT - 1) and high > low) else ""
         yield f"{label:>10} |{''.join(cells)}{' eps' * is_level}".rstrip()
     yield " " * 11 + "+" + "-" * marked + "^" + "-" * (_WIDTH - 1 - marked)
     yield " " * 12 + f"the first valley (^) has {valley:.1%} of the rows to its left"
+
+
+def _short(value: float) -> str:
+    return f"{float(f'{value:.3g}'):.8g}"

@@ -4,6 +4,7 @@ A leaf's 32 rows keep their nearest totals sorted, a lane each. Time is about ro
 squared over 32. Weights are DBSCAN's own, in fixed point, so the two agree on every core row.
 """
 
+import logging
 import math
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ from shoal.engine.tree_joins import Tree, Walk, begin, descend, rows_of, start_w
 
 MOST_NEIGHBOURS = 16_384
 
+_SLOW = 5e11  # rows x neighbours squared
 _CACHED_BYTES = 1 << 20
 
 
@@ -56,6 +58,11 @@ def core_totals(forest: Forest, min_samples: int) -> Vector:
             totals[len(tile) :] = totals[len(tile) - 1]
         cores.write(number * forest.stride, totals)
 
+    if forest.rows * (min_samples * forest.rows / max(forest.weight, min_samples)) ** 2 > _SLOW:
+        logging.getLogger("shoal").warning(
+            "Core distances for a min_samples of %d are slow; a smaller --min-samples is quicker.",
+            min_samples,
+        )
     cores = forest.vector()
     for _ in forest.map(of, "Core distances"):
         pass
@@ -82,10 +89,10 @@ class _Search:
 
     def totals(self) -> Floats:
         workspace, leaves, ranks = self._forest.workspace, len(self._tree.blocks), self._min_samples
+        if self._min_samples > self._forest.weight * (1 + 1e-9):
+            return self._totals
         if len(self._typical):
             ranks = int(min(2 * self._need / max(self._typical.mean(), 1) + 8, MOST_NEIGHBOURS))
-        elif ranks > self._forest.rows:
-            return self._totals
         grain = 64 if self._only else max(64, -(-leaves // workspace.tasks))
         workspace.split(self._run, leaves, grain, ranks)
         self._totals[self._totals > self._forest.ball.limit] = math.inf
@@ -94,7 +101,10 @@ class _Search:
     def _run(self, first: int, last: int, ranks: int) -> None:
         """Rows whose lists fill up before they have their weight start again with longer ones."""
         if ranks > MOST_NEIGHBOURS:
-            raise InputError(f"min_samples may take at most {MOST_NEIGHBOURS:,} rows to reach")
+            raise InputError(
+                f"a weight of {self._min_samples:,} takes more than {MOST_NEIGHBOURS:,} "
+                "neighbours; give a smaller --min-samples"
+            )
         workspace, is_weighted = self._forest.workspace, len(self._typical) > 0
         room = _CACHED_BYTES if self._only else workspace.work_bytes // (4 * workspace.tasks)
         step = min(last - first, max(1, room // (ranks * WIDE * 16)))

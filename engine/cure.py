@@ -16,7 +16,7 @@ import numpy as np
 
 from shoal.engine import lottery
 from shoal.engine.agglomerative import CURE
-from shoal.engine.arrays import Floats, Ints, Mask
+from shoal.engine.arrays import Array, Floats, Ints
 from shoal.engine.disjoint_set import peek
 from shoal.engine.jit import inline, kernel
 from shoal.engine.lanes import WIDE, aligned, least_of
@@ -31,6 +31,7 @@ _REDUCTION = 3
 _LEAST_FOR_OUTLIERS = 40  # rows for each cluster; with fewer, none is called an outlier
 _UNGROWN = 2  # rows
 _NEAR_THE_END = 3  # times k
+_MOST_DROPPED = 0.03  # of the rows, each time
 _TINY = 0.1  # of the mean size, near the end
 
 
@@ -60,10 +61,11 @@ class Cure(Method[CURE]):
         clusters = deepcopy(self._start)
         names = np.flatnonzero(clusters.sizes)
         if count >= _LEAST_FOR_OUTLIERS * k:
-            names = _without(clusters, names, clusters.sizes[names] <= _UNGROWN, _NEAR_THE_END * k)
+            ungrown = names[clusters.sizes[names] <= _UNGROWN]
+            names = _without(clusters, names, ungrown, -clusters.gaps, _NEAR_THE_END * k)
             names = self._merged(clusters, names, _NEAR_THE_END * k)
-            sizes = clusters.sizes[names]
-            names = _without(clusters, names, sizes < _TINY * sizes.sum() / k, k)
+            tiny = names[clusters.sizes[names] < _TINY * count / k]
+            names = _without(clusters, names, tiny, clusters.sizes, k)
         rows, owners = [], np.full(count, -1)
         for cluster, name in enumerate(self._merged(clusters, names, k).tolist()):
             members = [name]
@@ -121,10 +123,11 @@ class Cure(Method[CURE]):
         return lottery.sample(self.rows, self.rows.rows, self.task.seed)
 
 
-def _without(clusters: _Clusters, names: Ints, is_small: Mask, least: int) -> Ints:
-    """The small ones go, the smallest first, as long as `least` are left."""
-    dropped = min(int(is_small.sum()), max(len(names) - least, 0))
-    return np.sort(names[np.argsort(clusters.sizes[names], kind="stable")[dropped:]])
+def _without(clusters: _Clusters, names: Ints, suspects: Ints, ranks: Array, least: int) -> Ints:
+    """Suspects go by rising rank while `least` are left. Many of them are a loose cluster."""
+    suspects = suspects[ranks[suspects].argsort(kind="stable")][: max(len(names) - least, 0)]
+    is_few = clusters.sizes[suspects].cumsum() <= _MOST_DROPPED * len(clusters.sizes)
+    return np.setdiff1d(names, suspects[is_few])
 
 
 @kernel
@@ -140,6 +143,9 @@ def _merge_to(
         first = names[0]
         for name in names[:count]:
             first = name if gaps[name] < gaps[first] else first
+        if nearest[first] < 0:  # its gap was only a lower bound
+            _look(metric, clusters, room, names[:count], first, most)
+            continue
         kept, gone, at = min(first, nearest[first]), max(first, nearest[first]), 0
         for name in names[:count]:
             names[at] = name
@@ -153,9 +159,6 @@ def _merge_to(
                 nearest[name], gaps[name] = kept, room.found[name]
             elif name != kept and is_stale:
                 nearest[name] = -1
-        for name in names[:count]:
-            if nearest[name] < 0:
-                _look(metric, clusters, room, names[:count], name, most)
     return count
 
 

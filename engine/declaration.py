@@ -4,7 +4,7 @@ from copy import copy
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from shoal.engine.errors import InputError
-from shoal.engine.options import checked, choice, exponent, option, options_of
+from shoal.engine.options import changed_values, checked, choice, exponent, option, options_of
 
 if TYPE_CHECKING:
     from shoal.engine.features import Space
@@ -89,6 +89,12 @@ class Algorithm:
 
     def check(self) -> None:
         """Refuse parameters that do not go together."""
+
+    @property
+    def sampled_parameters(self) -> dict[str, Any]:
+        """Those that a sample's facts name: not the ones that a later cut may change."""
+        free = self.cuts if self.has_tree else ()
+        return {name: value for name, value in changed_values(self).items() if name not in free}
 
     def check_one_cut(self) -> None:
         if all(getattr(self, name) is not None for name in self.cuts):

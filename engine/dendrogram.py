@@ -83,10 +83,13 @@ class Dendrogram:
         """Each node's part, and the count of parts: k in each group, or those that `height` leaves.
 
         A part weighs at least `least`, and the rest are NOISE. A node above the cut is SKIPPED.
+        Merges at height 0 are never undone.
         """
-        counts = np.zeros(2, np.int64)
-        limits = k or 0, -np.inf if height is None else float(height), float(least)
-        values, count = self.passed_down(_cut, 1, *limits, counts), len(self.leaves)
+        count, level = len(self.leaves), -np.inf if height is None else float(height)
+        reached = np.zeros(count - len(self.merges) if k and least else 0, np.int64)
+        for _ in range(1 + (len(reached) > 0)):  # the first pass finds how many each group can give
+            counts = np.array([0, 0, -1, 0])
+            values = self.passed_down(_cut, 1, k or 0, level, float(least), counts, reached)
         parts, made = Vector(self.workspace, len(values)), int(counts[0])
         for start, block in values.windows():
             found = block[:, 0].astype(np.int64) - _FIRST_PART
@@ -133,7 +136,10 @@ def linkage_matrix(tree: Iterable[Array]) -> Floats:
     above = np.searchsorted(nodes["node"], nodes["parent"][nodes["parent"] >= 0])
     children = np.bincount(above, minlength=len(nodes))
     if len(above) != len(nodes) - 1 or not np.isin(children, (0, 2)).all():
-        raise InputError("only one binary tree has a linkage matrix: no groups, and no OPTICS")
+        raise InputError(
+            "a linkage matrix needs one binary tree, which OPTICS, groups, and fewer rows than "
+            "min_samples do not give"
+        )
     order = np.argsort(np.where(children > 0, nodes["height"], -1), kind="stable")
     numbers, matrix = order.argsort(), np.empty((len(nodes) // 2, 4))
     pairs = numbers[nodes["parent"] >= 0][numbers[above].argsort(kind="stable")]
@@ -216,19 +222,23 @@ def _parents(merges: Floats, first: int, values: Floats, low: int, beyond: Float
 @kernel
 def _cut(
     merges: Floats, first: int, values: Floats, low: int, beyond: Floats, k: int, height: float,
-    least: float, counts: Ints,
+    least: float, counts: Ints, reached: Ints,
 ) -> int:  # fmt: skip
-    """`counts` has the parts so far, and the branches of the group at hand."""
+    """`counts` has the parts so far; and of the group at hand, the branches, the number and k."""
     count = 0
     for at in range(len(merges) - 1, -1, -1):
         merge, value = merges[at], values[first + at - low, 0]
         if value == _UNSEEN:
-            counts[1], value = 1, _OPEN
+            counts[1], counts[2], value = 1, counts[2] + 1, _OPEN
+            counts[3] = reached[counts[2]] if len(reached) and reached[counts[2]] else k
         if value == _OPEN:
             splits = merge[HEIGHT] > height
             if k:
-                splits = counts[1] < k and merge[SIZE] - merge[LESSER] >= least
+                splits = counts[1] < counts[3] and merge[SIZE] - merge[LESSER] >= least
+                splits &= merge[HEIGHT] > 0
                 counts[1] += splits and merge[LESSER] >= least
+            if len(reached):
+                reached[counts[2]] = counts[1]
             if merge[SIZE] < least:
                 value = _FIRST_PART + NOISE
             elif not splits:

@@ -116,7 +116,7 @@ class Space:
 
     def ward_heights(self, lengths: Floats) -> Floats:
         """They grow with the clusters, and so may pass any chord."""
-        return lengths * EARTH_RADIUS if self.on_globe else self.distances(lengths)
+        return lengths * EARTH_RADIUS if self.on_globe else lengths
 
     def unprepared(self, points: Floats) -> Floats:
         """Points in the columns' own units; under cosine, as unit vectors."""

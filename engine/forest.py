@@ -68,11 +68,15 @@ class Forest:
         is_one: bool = False,
     ) -> None:  # fmt: skip
         self.workspace, self.ball = workspace, ball
+        self.weight = 0.0  # to within rounding
         self.tiles: Spool[Tile] = Spool(workspace)
         self.sizes, corners, only = [], [], None
         run = map if is_one else workspace.map  # one tile's work is shared by threads
         for tile in run(lambda read: Tile.of(workspace, ball, read()), readers):
             self.sizes.append(len(tile))
+            self.weight += float(
+                tile.weights[: len(tile)].sum() if len(tile.weights) else len(tile)
+            )
             corners.append([tile.tree.lows[1], tile.tree.highs[1]])
             only = tile if is_one else None
             self.tiles.extend([] if only else [tile])

@@ -132,7 +132,7 @@ class HDBSCAN(Nested):
     """Clusters are the dense regions that last longest as the density asked of them rises."""
 
     name = "hdbscan"
-    for_more = "a smaller --min-cluster-size, or --allow-single-cluster"
+    for_more = "a smaller --min-cluster-size or --min-samples, or --allow-single-cluster"
     for_several = "a smaller --min-cluster-size"
     cuts = ("n_clusters", "eps")
 
@@ -193,7 +193,7 @@ class OPTICS(Nested):
     """Orders the rows so that clusters of any density are valleys of reachability."""
 
     name = "optics"
-    for_more = "a smaller --xi or --min-samples, or a larger --max-eps"
+    for_more = "a smaller --xi or --min-samples, or a larger --eps or --max-eps"
     for_several = "a smaller --xi or --eps"
     cuts = ("eps", "xi", "cluster_method")
 
@@ -242,8 +242,14 @@ class OPTICS(Nested):
             return None
         return self.max_eps if self.eps is None and self.cluster_method else self.eps
 
+    def recut(self, given: dict[str, Any]) -> Self:
+        """A size alone goes back to xi."""
+        if len(given) > 1 and given.keys() & {"eps", "height"}:
+            raise InputError("a cut at --eps takes no other option")
+        return Algorithm.recut(replace(self, eps=None, cluster_method=None), given)
+
     def choose(self, task: "Task") -> dict[str, Any]:
-        if self.max_eps is not None:
+        if self.max_eps is not None or task.sample:
             return {}
         from shoal.engine.k_distances import KDistances
 
@@ -251,10 +257,7 @@ class OPTICS(Nested):
         return {} if found is None else {"max_eps": max(found, self._cut or found, key=length)}
 
     def on_sample(self, space: "Space", rows: float, weight: float) -> tuple[Self, None]:
-        """Sampled rows lie farther apart, so nothing limits their reach."""
-        return replace(
-            self, min_samples=_for_sample(space, self.min_samples, weight), max_eps="inf"
-        ), None
+        return replace(self, min_samples=_for_sample(space, self.min_samples, weight)), None
 
     def build(self, task: "Task") -> "Structure":
         import numpy as np

@@ -6,23 +6,24 @@ straight line from their middle to their far end. Duplicates, at distance 0, are
 """
 
 import math
+from collections.abc import Iterator
 from decimal import ROUND_CEILING, Context, Decimal
 from functools import cached_property
 
 import numpy as np
 
-from shoal.engine.access import Rows, joined
+from shoal.engine.access import Rows
 from shoal.engine.arrays import Floats
 from shoal.engine.core_distances import totals_of
 from shoal.engine.forest import Forest, Tile
 from shoal.engine.lottery import Lottery, fitting
 from shoal.engine.near_edges import pairs_within
 from shoal.engine.slabs import UNWEIGHTED
+from shoal.engine.spill import Spool, rebatched
 from shoal.engine.task import Task
 
 _SAMPLED_ROWS = 8192
 _NOISE_ROWS = 2048
-_START, _END = 0.5, 1.0  # of the curve, for the line
 _DIGITS = Context(prec=3, rounding=ROUND_CEILING)
 
 
@@ -48,7 +49,7 @@ class KDistances:
         finite = self.distances[self.distances < math.inf]
         if not len(apart := finite[finite > 0]):
             return self.spelled(0) if len(finite) else None
-        logs = np.log(apart[int(_START * (len(apart) - 1)) : int(_END * (len(apart) - 1)) + 1])
+        logs = np.log(apart[(len(apart) - 1) // 2 :])
         below = np.linspace(logs[0], logs[-1], len(logs)) - logs
         return self.spelled(math.exp(logs[below.argmax()] if below.max() > 1e-9 else logs[-1]))
 
@@ -69,11 +70,8 @@ class KDistances:
     def noise_levels(self) -> Floats:
         """For some sampled rows, the least eps at which each is in a cluster, as core or border."""
         forest, space = self._forest, self._task.space
-        count = min(
-            len(self._points),
-            _NOISE_ROWS,
-            max(64, fitting(1 << 17, space.axes) // self._min_samples),
-        )
+        size = fitting(1 << 17, space.axes)
+        count = min(len(self._points), _NOISE_ROWS, max(64, size // self._min_samples))
         if not count:
             return np.empty(0)
         asking = Tile.of(
@@ -81,23 +79,18 @@ class KDistances:
         )
         radii = self._totals[asking.numbers.astype(int)]
         levels, radii = radii.copy(), np.where(radii < math.inf, radii, 0)
-        held: list[Rows] = []
 
-        def settle() -> None:
-            near = joined(held)
-            assert near.weights is not None
-            totals = np.maximum(totals_of(forest, near.points, self._min_samples), near.weights)
-            np.minimum.at(levels, near.numbers, totals)
-            held.clear()
+        def near() -> Iterator[Floats]:
+            """Rows within a sampled row's core distance: that row, the total, and the point."""
+            for tile in map(forest.__getitem__, range(len(forest))):
+                pairs: Spool[Floats] = Spool(forest.workspace)
+                pairs_within(forest, tile.tree, 0 * tile.numbers, asking.tree, radii, pairs)
+                for block in rebatched(pairs, size):
+                    yield np.column_stack([block[:, 1:], tile.points(block[:, 0].astype(np.int64))])
 
-        for tile in map(forest.__getitem__, range(len(forest))):
-            for pairs in pairs_within(forest, tile.tree, 0 * tile.numbers, asking.tree, radii):
-                rows, others = pairs[:, :2].T.astype(np.int64)
-                held.append(Rows(tile.points(rows), others, pairs[:, 2]))
-                if sum(len(each.points) for each in held) > fitting(1 << 17, space.axes):
-                    settle()
-        if held:
-            settle()
+        for block in rebatched(near(), size):
+            cores = totals_of(forest, block[:, 2:].copy(), self._min_samples)
+            np.minimum.at(levels, block[:, 0].astype(np.int64), np.maximum(cores, block[:, 1]))
         return space.distances_of(forest.ball, levels[:count])
 
     def _sampled(self) -> Floats:

@@ -8,7 +8,6 @@ from shoal.engine import lottery
 from shoal.engine.access import Rows
 from shoal.engine.arrays import Floats
 from shoal.engine.models import Fitted, Model
-from shoal.engine.options import changed_values
 from shoal.engine.partitioners import Partitioner
 from shoal.engine.sampling import index_sample
 from shoal.engine.slabs import Slabs, slab_of
@@ -85,6 +84,6 @@ def method_for(
         total, patches = source.patches()
         central = index_sample(task.workspace, space, patches, total, size)
         drawn = slab_of(central, central.numbers)
-    facts = {"exact": False, "sample": {"rows": len(drawn), "parameters": changed_values(asked)}}
+    facts = {"exact": False, "sample": {"rows": len(drawn), "parameters": asked.sampled_parameters}}
     sample = Slabs.of(task.workspace, drawn).with_some_weight()
     return asked.method()(task, asked, sample, None, facts)

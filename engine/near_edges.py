@@ -1,7 +1,6 @@
 """The pairs in which one row lies strictly within the other's own radius."""
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -31,31 +30,28 @@ def near_edges(forest: Forest, cores: Vector, edges: Spool[Floats]) -> None:
         for each in forest.reaching(tile.tree, widest):
             other = tile if each == number else forest[each]
             radii = np.minimum(forest.share(cores, each), beyond)
-            for block in pairs_within(forest, tile.tree, own, other.tree, radii):
-                block[:, :2] += [number * forest.stride, each * forest.stride]
-                edges.append(block)
+            offsets = number * forest.stride, each * forest.stride
+            pairs_within(forest, tile.tree, own, other.tree, radii, edges, offsets)
 
     for _ in forest.map(add, "Neighbours"):
         pass
 
 
 def pairs_within(
-    forest: Forest, tree: Tree, floors: Floats, other: Tree, radii: Floats
-) -> Iterator[Floats]:
-    """(row, other row, total), where the total is raised to the first row's floor."""
+    forest: Forest, tree: Tree, floors: Floats, other: Tree, radii: Floats, found: Spool[Floats],
+    offsets: tuple[int, int] = (0, 0),
+) -> None:  # fmt: skip
+    """Add (row, other row, total) in any order. The total is raised to the first row's floor."""
     widest, workspace = by_node(other, radii, -1), forest.workspace
 
-    def run(first: int) -> list[Floats]:
-        walk, blocks = start_walk(workspace.stop), []
-        state = np.array([first, min(first + _LEAF_GRAIN, len(tree.blocks)), 0])
+    def run(first: int, last: int) -> None:
+        walk, state = start_walk(workspace.stop), np.array([first, last, 0])
+        room = np.empty((_BLOCK_EDGES, 3))
         while state[0] < state[1]:
-            room = np.empty((_BLOCK_EDGES, 3))
             count = _pairs(forest.ball, tree, floors, other, radii, widest, walk, state, room)
-            blocks.append(room[:count].copy())
-        return blocks
+            found.extend([room[:count] + np.array([*offsets, 0])])
 
-    for blocks in workspace.map(run, range(0, len(tree.blocks), _LEAF_GRAIN)):
-        yield from filter(len, blocks)
+    workspace.split(run, len(tree.blocks), _LEAF_GRAIN)
 
 
 @kernel

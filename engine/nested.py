@@ -42,6 +42,10 @@ def cluster_nested(task: Task, asked: "Nested") -> Labels:
         places, extras = structure["places"], labels.measures
         measures = extras and Extras(extras.places, _by_place(task, extras.values, places))
         labels = labels._replace(codes=_by_place(task, labels.codes, places), measures=measures)
+    k = getattr(asked, "n_clusters", None)
+    if k and 0 < labels.parts < k:
+        message = f"The tree gives only {labels.parts:,} of the {k:,} clusters asked for."
+        labels = labels._replace(warnings=[message])
     reach = None, getattr(asked, "p", None)
     return asked.complete(task, labels._replace(structure=structure, reach=reach, facts=facts))
 
@@ -92,7 +96,7 @@ def _edges(task: Task, forest: Forest, min_samples: int | None, leaves: Vector) 
         return np.column_stack([tile.numbers, own])[: len(tile)]
 
     scatter(task.workspace, forest.map(numbered), leaves)
-    return spanning_edges(forest, cores)
+    return spanning_edges(forest, cores, duplicates_first=True)
 
 
 def tree_of(task: Task, structure: Structure) -> Dendrogram:

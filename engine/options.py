@@ -39,7 +39,8 @@ class Option(NamedTuple):
 
     @property
     def flags(self) -> list[str]:
-        names = [f"--{self.name}", *("-" * min(len(name), 2) + name for name in self.aliases)]
+        names = [f"--{self.name}"] * (self.name not in self.aliases)
+        names += ["-" * min(len(name), 2) + name for name in self.aliases]
         return [name.replace("_", "-") for name in names]
 
 

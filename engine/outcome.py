@@ -49,6 +49,8 @@ class Outcome:
                 cause = cause or f"There are only {found:,} distinct rows"
             elif facts.get("tree", {}).get("entries", k) < k:
                 cause = "The tree has too few leaf entries; lower --threshold"
+            elif facts.get("sample", {}).get("rows", k) < k:
+                cause = "The sample has too few rows; raise --sample"
             else:
                 cause = "Some clusters were left with no rows"
             yield cause[:8], f"{cause}: {found:,} of the {k:,} clusters asked for came out."

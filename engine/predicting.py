@@ -10,7 +10,7 @@ from shoal.engine.access import Pages, Rows, bounds
 from shoal.engine.arrays import Floats, Ints
 from shoal.engine.cells import neighbours
 from shoal.engine.dbscan import Attachments, bytes_per_row, chunk_size
-from shoal.engine.forest import Forest, Tile
+from shoal.engine.forest import Forest, Tile, by_node
 from shoal.engine.grouping import each_group
 from shoal.engine.halo import Halo
 from shoal.engine.labels import NOISE, Labels, code_of
@@ -104,7 +104,9 @@ def by_nearest(task: Task, p: float | str | None, rows: int, radii: Radii) -> La
     forest = Forest.of(task.workspace, space.anywhere(p), task.source, space.axes)
 
     def side(tile: Tile) -> Side:
-        return side_of(tile, (tile.numbers >= rows).astype(float))
+        is_anchor = tile.numbers >= rows
+        firsts = by_node(tile.tree, np.where(is_anchor, tile.numbers, np.inf))
+        return side_of(tile, is_anchor.astype(float))._replace(least_numbers=firsts)
 
     def attached(number: int) -> Ints:
         tile = forest[number]

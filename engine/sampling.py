@@ -20,7 +20,6 @@ from shoal.engine.features import Space
 from shoal.engine.kd_split import equal_parts
 from shoal.engine.labels import ANCHOR, NOISE, Labels, code_of, is_core, part_of
 from shoal.engine.metrics import Ball, anywhere
-from shoal.engine.options import changed_values
 from shoal.engine.spill import Vector
 from shoal.engine.task import Task
 from shoal.engine.workspace import Workspace
@@ -116,7 +115,7 @@ class Sample:
 
     @property
     def facts(self) -> dict[str, Any]:
-        sample = {"rows": len(self.rows.points), "parameters": changed_values(self.adapted)}
+        sample = {"rows": len(self.rows.points), "parameters": self.adapted.sampled_parameters}
         return {"exact": False, "sample": sample}
 
     def carried(self, values: Ints, otherwise: int, among: Mask | slice = slice(None)) -> Vector:

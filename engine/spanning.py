@@ -36,10 +36,16 @@ class _Alone(NamedTuple):
     floors: Floats
 
 
-def spanning_edges(forest: Forest, cores: Vector | None) -> Spool[Floats]:
-    """In no order, and a few of them twice. None is longer than the forest's ball."""
+def spanning_edges(
+    forest: Forest, cores: Vector | None, *, duplicates_first: bool = False
+) -> Spool[Floats]:
+    """In no order, and a few of them twice. None is longer than the forest's ball.
+
+    With `duplicates_first`, an edge between rows at one point is lighter by a rounding, so that
+    they are joined before the other edges of their core distance.
+    """
     edges: Spool[Floats] = Spool(forest.workspace)
-    run, counts = _Boruvka(forest, cores), [0]
+    run, counts = _Boruvka(forest, cores, 1 - duplicates_first * 2.0**-52), [0]
     for number, alone in enumerate(forest.map(run.alone, "Spanning tree")):
         edges.extend(alone.edges)
         counts.append(counts[-1] + alone.components)
@@ -53,7 +59,8 @@ def spanning_edges(forest: Forest, cores: Vector | None) -> Spool[Floats]:
 
 
 class _Boruvka:
-    def __init__(self, forest: Forest, cores: Vector | None) -> None:
+    def __init__(self, forest: Forest, cores: Vector | None, twin: float) -> None:
+        self._twin = twin
         self._forest, self._cores, self._workspace = forest, cores, forest.workspace
         if len(forest) > 1:
             self.slots, self.floors = forest.vector(np.int32), forest.vector()
@@ -67,7 +74,7 @@ class _Boruvka:
             self._side(number, tile, slots.astype(float)),
             nothing_found(np.full(size, -1.0)),
         )
-        borders = np.maximum(forest.borders(tile.tree, number), side.cores)[:count]
+        borders = np.maximum(forest.borders(tile.tree, number), side.cores * side.twin)[:count]
         limits, sizes = np.minimum(borders, forest.ball.limit), np.ones(count, np.int64)
         room, split = np.empty((4, count), np.int64), self._workspace.split
         while count > 1:
@@ -160,14 +167,14 @@ class _Boruvka:
 
     def _side(self, number: int, tile: Tile, labels: Floats) -> Side:
         cores = None if self._cores is None else self._forest.share(self._cores, number)
-        return side_of(tile, labels, cores)
+        return side_of(tile, labels, cores)._replace(twin=self._twin)
 
 
 def side_of(tile: Tile, labels: Floats, cores: Floats | None = None) -> Side:
     tree, cores = tile.tree, np.zeros(len(labels)) if cores is None else cores
     nodes = by_node(tree, cores), by_node(tree, tile.numbers), np.empty(len(tree.lows))
     search.unify(tree, labels, nodes[-1])
-    return Side(cores, tile.numbers, labels, *nodes)
+    return Side(cores, tile.numbers, labels, *nodes, 1.0)
 
 
 def search_tile(

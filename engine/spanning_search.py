@@ -7,7 +7,7 @@ from shoal.engine.arrays import Floats, Ints
 from shoal.engine.disjoint_set import peek
 from shoal.engine.forest import apart, begin_near, highest, to_row
 from shoal.engine.jit import inline, kernel
-from shoal.engine.lanes import WIDE, if_less, load_wide, lowest_bit, store, zeros_wide
+from shoal.engine.lanes import WIDE, Lanes, if_less, load_wide, lowest_bit, store, zeros_wide
 from shoal.engine.metrics import Ball
 from shoal.engine.tree_joins import Tree, Walk, descend, rows_of, to_box
 
@@ -23,6 +23,7 @@ class Side(NamedTuple):
     least_cores: Floats
     least_numbers: Floats
     uniform: Floats  # the one label below; -1 if there are several, and -2 if none
+    twin: float  # what an edge's weight is multiplied by, if its ends are at one point
 
 
 class Found(NamedTuple):
@@ -31,6 +32,11 @@ class Found(NamedTuple):
     rows: Ints  # its nearest in another component; -1 if that is not known
     totals: Floats
     floors: Floats  # then no such row is within this
+
+
+@inline
+def _weight(side: Side, lengths: Lanes, cores: Lanes) -> Lanes:
+    return if_less(0.0, lengths, max(lengths, cores), cores * side.twin)
 
 
 @kernel
@@ -51,7 +57,7 @@ def search(
             load_wide(side.labels, start),
             load_wide(room, 0),
         )
-        asking = (load_wide(found.floors, start) < least) & (cores <= least)
+        asking = (load_wide(found.floors, start) < least) & (cores * side.twin <= least)
         asking &= rows_of(tree, leaf)
         if not asking:
             continue
@@ -67,8 +73,8 @@ def search(
             rows &= ~(labels == theirs.uniform[node])
             if not rows:
                 continue
-            bounds = max(to_box(ball, tree, leaf, other, node, False), cores)
-            bounds = max(bounds, theirs.least_cores[node])
+            lengths = to_box(ball, tree, leaf, other, node, False)
+            bounds = _weight(side, lengths, max(cores, theirs.least_cores[node]))
             rows &= (bounds < least) | (
                 (bounds == least) & ~(numbers <= theirs.least_numbers[node])
             )
@@ -79,15 +85,17 @@ def search(
                 continue
             gaps = to_box(ball, other, near, tree, own, False)
             reach = highest(if_less(least, bounds, -1.0, least))
-            hits = (max(gaps, load_wide(theirs.cores, near * WIDE)) <= reach) & rows_of(other, near)
+            hits = (max(gaps, load_wide(theirs.cores, near * WIDE) * side.twin) <= reach) & rows_of(
+                other, near
+            )
             hits &= ~(load_wide(theirs.labels, near * WIDE) == side.uniform[own])
             before = numbers
             while hits:
                 place = lowest_bit(hits)
                 hits &= hits - 1
                 row = near * WIDE + place
-                totals = max(to_row(ball, tree, leaf, other, near, place), cores)
-                totals = max(totals, theirs.cores[row])
+                lengths = to_row(ball, tree, leaf, other, near, place)
+                totals = _weight(side, lengths, max(cores, theirs.cores[row]))
                 totals = if_less(0.0, abs(labels - theirs.labels[row]), totals, math.inf)
                 tied = if_less(least, totals, numbers, min(numbers, theirs.numbers[row]))
                 numbers, least = (

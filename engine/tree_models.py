@@ -7,7 +7,7 @@ from typing import ClassVar, Self
 import numpy as np
 
 from shoal.engine.arrays import Array, Floats, Ints, Mask
-from shoal.engine.dendrogram import HEIGHT, Dendrogram, leaves_of
+from shoal.engine.dendrogram import Dendrogram, leaves_of
 from shoal.engine.errors import InputError
 from shoal.engine.features import Space
 from shoal.engine.jit import kernel
@@ -84,8 +84,6 @@ class Merges(Representatives, Cuttable):
     def cut(self, task: Task, k: int, height: float | str | None = None) -> Model:
         level = None if height is None else task.space.level(height)
         tree = self._tree(task)
-        if level is None:  # rows at one point go the same way, so they stay together
-            k = min(k, 1 + int(np.count_nonzero(self.merges[:, HEIGHT])))
         owners = tree.cut(k if level is None else None, level)[0].read(0, len(self.points)).copy()
         return replace(
             self, owners=owners, centres=means_of(task.space, self.points, self.weights, owners)

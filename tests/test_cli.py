@@ -59,7 +59,6 @@ def test_a_clustering_from_run_to_uninstall(db, command):
         ("--columns x, --eps 1", "columns must be column names"),
         ("--eps 1", "--columns"),
         ("--lon x --eps 1m", "--lon and --lat go together"),
-        ("--columns x", "needs eps"),
         ("--columns x --eps -1", "eps must be a number from 0"),
         ("--columns x --eps nan", "eps must be"),
         ("--columns x --eps 0,5", "eps must be"),

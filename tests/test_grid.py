@@ -67,7 +67,7 @@ def test_a_table_and_its_dendrogram(db):
     assert (result.clusters, result.skipped, result.exact) == (3, 1, True)
     assert db.labels()[:-1] == shoal.GridClustering().fit_predict(X).tolist()
     assert adjusted_rand_score(TRUTH, db.labels()[:-1]) > 0.95
-    assert db.columns("r") == ["id", "cluster"]
+    assert db.columns("r") == ["id", "cluster", "node"]
 
     children = "SELECT count(*), sum(c.size) - p.size, max(c.height) <= p.height FROM r_tree p"
     joined = "JOIN r_tree c ON c.parent = p.node GROUP BY p.node, p.size, p.height"

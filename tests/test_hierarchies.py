@@ -163,6 +163,7 @@ def test_other_trees_export_too(lite, method, options):
         ("linkage", "", "say where to cut: linkage takes -k, --height, --eps"),
         ("linkage", "-k 2 --height 1", "not both"),
         ("optics", "-k 2", "optics takes --height, --eps, --xi, --min-cluster-size"),
+        ("optics", "--eps 1 --xi 0.1", "takes no other option"),
         ("optics", "--eps 99", "beyond max_eps"),
         ("hdbscan", "--eps 5km", "has a unit"),
     ],
@@ -190,3 +191,8 @@ def test_inside_the_budget(lite, method):
     ample = shoal.connect(lite.url).cluster("t", method, columns="x,y", min_samples=10, name="s")
     assert facts["clusters"] == ample.clusters
     assert lite.sql("SELECT * FROM r EXCEPT SELECT * FROM s") == []
+
+
+def test_many_neighbours_inside_the_budget(lite):
+    lite.points(towns(20_000))
+    assert measured(lite, "run optics", "t", "--columns", "x,y", "--min-samples", 1000)["clusters"]

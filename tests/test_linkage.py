@@ -78,3 +78,10 @@ def test_cure_on_the_papers_shapes(data, name, k, seed):
         table(data, f"benchmarks/{name}")[0]
     )
     assert adjusted_rand_score(truth, labels) >= 0.95
+
+
+def test_cure_keeps_a_loose_cluster_and_copes_with_hubs():
+    rng, sizes = np.random.default_rng(0), [900, 900, 600]
+    X = rng.normal(*np.repeat([[0, 0.1], [10, 0.1], [50, 3]], sizes, axis=0).T, (2, 2400)).T
+    assert np.bincount(shoal.CURE(n_clusters=3).fit_predict(X)).tolist() == sizes
+    assert shoal.CURE(n_clusters=5).fit(rng.normal(size=(600, 384))).n_clusters_ == 5

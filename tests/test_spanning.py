@@ -175,6 +175,7 @@ def test_hdbscan_does_not_split_below_epsilon_or_at_one_point():
 def test_many_duplicates_take_no_quadratic_time(estimator):
     X = np.random.default_rng(0).integers(3, size=(300_000, 1)) * 10.0
     assert adjusted_rand_score(X[:, 0], estimator.fit_predict(X)) == 1
+    assert (estimator.predict(X) == estimator.labels_).all()
 
 
 @pytest.mark.parametrize("page", [None, 30])
@@ -190,3 +191,21 @@ def test_a_new_row_follows_its_nearest_within_that_clusters_height(page, small_p
         assert (model.predict(X) == model.labels_).all()
         found = model.predict(np.vstack([new, [[999, 999]]]))
         assert ((found[:-1] == model.labels_[nearest]).mean() > 0.95, found[-1]) == (True, -1)
+
+
+def test_rounded_rows_at_one_point_share_a_label():
+    X = np.random.default_rng(0).normal(size=(3000, 2)).round(1)
+    model = shoal.HDBSCAN().fit(X)
+    assert (model.predict(X) == model.labels_).all()
+
+
+def test_a_k_that_the_tree_cannot_give(caplog):
+    X = np.repeat([[0.0], [5], [9]], 100, axis=0)
+    jittered = X + np.random.default_rng(0).normal(0, 0.01, X.shape)
+    for model, rows in (
+        (shoal.HDBSCAN(n_clusters=4), X),
+        (shoal.HDBSCAN(n_clusters=4, min_cluster_size=60, min_samples=3), jittered),
+        (shoal.AgglomerativeClustering(n_clusters=4, linkage="single"), X),
+    ):
+        assert np.bincount(model.fit_predict(rows) + 1).tolist() == [0, 100, 100, 100]
+    assert caplog.text.count("only 3 of the 4 clusters") == 3
