@@ -25,6 +25,7 @@ _EXACT = 2.0**53  # from here on, neighbouring integers share a float
 _MOST_CODES = 20  # whole numbers in a column that is taken for categories
 _MOST_BYTES = 32 << 20
 _PADDED = re.compile(r"(?:^|,) *[+-]?0\d")  # as a postal code is
+_DRESSED = re.compile(r"(?!\d+$)[-+(]?[$€£¥]? ?\d[\d.,']*( ?[%$€£¥)]| [^\W\d]{1,5})?")  # 3,750 kg
 
 
 class Rounded(Exception):
@@ -79,6 +80,12 @@ class CategoryReader(dict[Any, float]):
                 f"column {self.column!r} holds many numbers, and also "
                 f"{brief(min(texts, key=str))}; use NULL if that is missing, or name the column in "
                 "--categorical"
+            )
+        dressed = [text for text in map(str, texts) if _DRESSED.fullmatch(text.strip())]
+        if len(dressed) + len(numbers) > _MOST_CODES and 2 * len(dressed) > len(texts):
+            raise InputError(
+                f"column {self.column!r} looks like amounts, such as {brief(min(dressed))}; store "
+                "plain numbers, or name the column in --categorical"
             )
         are_codes = len(numbers) <= _MOST_CODES and not (numbers % 1).any()
         if texts or not len(numbers):

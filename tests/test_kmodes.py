@@ -135,6 +135,16 @@ def test_imported_text_gives_what_typed_columns_do(db):
         text.refresh(refit=True)
 
 
+@pytest.mark.parametrize("form", ["{:,}", "{} g", "${}", "0{}", "A{}"])
+def test_amounts_with_commas_or_units_are_not_taken_for_categories(form):
+    model, rows = shoal.KModes(n_clusters=2), [[form.format(n)] for n in range(3000, 3030)]
+    if form[0] in "0A":
+        assert model.fit(rows).categorical_ == [0]
+    else:
+        with pytest.raises(shoal.InputError, match="looks like amounts"):
+            model.fit(rows)
+
+
 def test_an_identifier_is_refused(lite):
     lite.table("t", "a", [(f"user {i}",) for i in range(200_001)])
     with pytest.raises(shoal.InputError, match="'a' has too many distinct values"):
