@@ -41,11 +41,11 @@ def _in_r(bench, X):
 def hierarchies(bench):
     for rows, target in ((20_000, "5x"), (200_000, "20x")):
         X = towns(rows)
-        ours, theirs = bench.fitted("optics", X, 0)[0], _in_r(bench, X)
+        ours, theirs = bench.fitted("optics", X, 2)[0], _in_r(bench, X)
         report(f"Array, optics, {size(rows)} x 2", ours, "R `dbscan`", theirs, target)
         for kind in KINDS:
             db, table = bench.towns(kind, rows)
-            options = ["--columns", "x,y", *flags(fitters.shoal_options("optics", X, 0)[1])]
+            options = ["--columns", "x,y", *flags(fitters.shoal_options("optics", X, 2)[1])]
             whole = bench.first_run(db, table, options, 2, "run optics")
             report(f"{kind}, optics, {size(rows)} x 2", whole, "R `dbscan`, on the array", theirs)
     for work, target in (("hdbscan", "10x"), ("single", "2x")):
