@@ -22,7 +22,8 @@ SECTIONS = {
         partition_runs.model_commands,
         partition_runs.model_budget,
         quality.quality,
-        hierarchy_runs.hierarchies,
+        hierarchy_runs.optics,
+        hierarchy_runs.trees,
         hierarchy_runs.hierarchy_commands,
         hierarchy_runs.hierarchy_budget,
     )

@@ -20,7 +20,7 @@ MILLION = 10**6
 _IN_R = """
 x <- matrix(readBin("{path}", "double", {count}), ncol = 2, byrow = TRUE)
 library(dbscan)
-cat(min(replicate({times}, system.time(extractXi(optics(x, 0.5, 10), 0.05))[["elapsed"]])))
+cat(min(replicate({times}, system.time(extractXi(optics(x, 0.5, 10), 0.05))[["elapsed"]])), "\\n")
 """
 
 
@@ -28,17 +28,15 @@ def _in_r(bench, X):
     """The peer's time inside R, or None if it is not installed."""
     X.tofile(path := bench.folder / "points.bin")
     script = _IN_R.format(path=path, count=X.size, times=3 if len(X) < 10**5 else 1)
-    if shutil.which("Rscript"):
-        try:
-            run = run_measured(["Rscript", "-e", script.strip().replace("\n", "; ")])
-            return Measured(float(run.output), run.megabytes, "", "")
-        except (AssertionError, subprocess.SubprocessError):
-            pass
-    print("R's dbscan is missing (Debian: r-cran-dbscan)", file=sys.stderr)
-    return None
+    r = shutil.which("Rscript")
+    if r is None or subprocess.run([r, "-e", "library(dbscan)"], capture_output=True).returncode:
+        print("R's dbscan is missing (Debian: r-cran-dbscan)", file=sys.stderr)
+        return None
+    run = run_measured([r, "-e", script.strip().replace("\n", "; ")])
+    return Measured(float(run.output), run.megabytes, "", "")
 
 
-def hierarchies(bench):
+def optics(bench):
     for rows, target in ((20_000, "5x"), (200_000, "20x")):
         X = towns(rows)
         ours, theirs = bench.fitted("optics", X, 2)[0], _in_r(bench, X)
@@ -48,6 +46,9 @@ def hierarchies(bench):
             options = ["--columns", "x,y", *flags(fitters.shoal_options("optics", X, 2)[1])]
             whole = bench.first_run(db, table, options, 2, "run optics")
             report(f"{kind}, optics, {size(rows)} x 2", whole, "R `dbscan`, on the array", theirs)
+
+
+def trees(bench):
     for work, target in (("hdbscan", "10x"), ("single", "2x")):
         on_array(bench, work, towns(20_000), 2)
         on_array(bench, work, towns(MILLION), 2, target)
