@@ -17,7 +17,7 @@ from shoal.model_estimators import Modelled
 
 
 class _ByRows(Estimator):
-    """New rows are labelled by a copy of some of the fitted ones."""
+    """New rows are labelled by a copy of the fitted ones: all, or the core rows."""
 
     def predict(self, X: ArrayLike) -> Ints:
         """The cluster of each row's nearest such row, if that is near enough, or else -1."""
@@ -26,7 +26,7 @@ class _ByRows(Estimator):
         from shoal.storage.sources import LooseRows
 
         block, space = self._new(X), self._space
-        anchors = Block(self._values, self.labels_[self._rows].astype(float))
+        anchors = Block(self._values[self._rows], self.labels_[self._rows].astype(float))
         with Workspace(threads=self._threads) as workspace:
             source = LooseRows.of_blocks(workspace, space, [block], len(block))
             both = source.with_anchors([block], Spool.of(workspace, [anchors]))
@@ -42,12 +42,11 @@ class _ByRows(Estimator):
         self._radii = None
         if labels.radii is None:
             self._rows = np.flatnonzero(is_core(run.codes))
-            self._values = run.block.values.take(self._rows, axis=0)
         else:
             from shoal.engine.predicting import Radii
 
             self._radii = Radii.by_id(labels.radii, Vector.holding(Workspace(), run.ids))
-            self._values = run.block.values.copy()
+        self._values = run.block.values.copy()
         self.n_clusters_ = int(self.labels_.max(initial=NOISE)) + 1
 
 

@@ -96,7 +96,9 @@ def hierarchy_budget(bench):
                 for rows, times in ((MILLION, 2), (10 * MILLION, 1))
             )
             found = bench.database(kind).sql("SELECT sum((id % 1009) * cluster) FROM r")[0][0]
-            assert found == expected @ (np.arange(len(X)) % 1009), "the budget changed the labels"
+            assert int(found) == expected @ (np.arange(len(X)) % 1009), (
+                "the budget changed the labels"
+            )
             report(
                 f"{kind}, {work}, 10M rows, 256MB", large, "Shoal, 1M rows", small, "0.067x; 556 MB"
             )

@@ -168,11 +168,13 @@ def _fused(_: Any, a: Any, b: Any, c: Any) -> Any:
     return _lanewise((a, b, c), partial(_call, "llvm.fmuladd"))
 
 
-def _if_less(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
-    def emit(builder: Any, a: Any, b: Any, *choices: Any) -> Any:
-        return builder.select(builder.fcmp_ordered("<", a, b), *choices)
+def _selection(symbol: str) -> Any:
+    """(a, b, then, otherwise), lane by lane."""
 
-    return _lanewise((a, b, then, otherwise), emit)
+    def emit(builder: Any, a: Any, b: Any, *choices: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(symbol, a, b), *choices)
+
+    return intrinsic(lambda _, a, b, then, otherwise: _lanewise((a, b, then, otherwise), emit))
 
 
 def _as_exponent(_: Any, lanes: Any) -> Any:
@@ -244,7 +246,8 @@ def _reduction(combine: Callable[..., Any]) -> Any:
     return intrinsic(lambda _, lanes: (lanes.dtype(lanes), emit))
 
 
-fused, if_less, as_exponent = map(intrinsic, (_fused, _if_less, _as_exponent))
+fused, as_exponent = map(intrinsic, (_fused, _as_exponent))
+if_less, unless_equal = _selection("<"), _selection("!=")
 store, store_turned, prefetch = map(intrinsic, (_store, _store_turned, _prefetch))
 sum_of, least_of = _reduction(ir.IRBuilder.fadd), _reduction(_choice("<"))
 

@@ -202,7 +202,7 @@ def _reassign(
 ) -> int:
     """Give each row its nearest centre. Returns how many changed."""
     labels, slack, rows, before = state.labels, state.slack, state.moved[0], state.moved[1]
-    row = moved = 0
+    row, moved, prunes = 0, 0, len(centres.gaps) > 0
     while row < len(points):
         count = moved
         while row < len(points) and count - moved < len(room.order):
@@ -210,13 +210,19 @@ def _reassign(
             limit = centres.wear[max(labels[row] - 1, 0)] * (1 + _MARGIN)
             count += (labels[row] == 0) | (not slack[row] > limit)
             row += 1
-        _sort(rows[moved:count], before[moved:count], room)
+        if prunes:
+            _sort(rows[moved:count], before[moved:count], room)
+        for at in range(0 if prunes else count - moved):
+            room.order[at] = rows[moved + at]
+        spared = 0
         for start in range(0, count - moved, WIDE):
             tile = room.order[start : min(start + WIDE, count - moved)]
             for coming in room.order[start + WIDE : min(start + 2 * WIDE, count - moved)]:
                 for axis in range(0, min(points.shape[1], 4 * NARROW), NARROW):
                     prefetch(points, coming * points.shape[1] + axis)
-            _revisit(metric, points, tile, centres, room, state)
+            met = _revisit(metric, points, tile, centres, room, state, prunes)
+            spared += len(room.among) - 2 * met
+        prunes &= spared >= 0  # sorting pays only if it halves the centres to meet
         for at in range(moved, count):
             has_moved = labels[rows[at]] != before[at]
             rows[moved], before[moved] = rows[at], before[at]
@@ -240,11 +246,13 @@ def _sort(rows: Array, labels: Array, room: _Room) -> None:
 
 @inline
 def _revisit(
-    metric: Measure, points: Floats, rows: Ints, centres: _Centres, room: _Room, state: _State
-) -> None:
+    metric: Measure, points: Floats, rows: Ints, centres: _Centres, room: _Room, state: _State,
+    prunes: bool,
+) -> int:  # fmt: skip
+    """Returns how many centres the rows met."""
     gather(points, rows, room.tile)
     count, beyond = len(room.among), math.inf
-    if len(centres.gaps) and state.labels[rows[0]]:
+    if prunes and state.labels[rows[0]]:
         count, beyond = _candidates(metric, rows, centres, room, state.labels)
     else:
         for centre in range(count):
@@ -255,6 +263,7 @@ def _revisit(
         other = min(room.ranks[2, place], beyond + room.reaches[1, place])
         state.labels[row] = centre + 1
         state.slack[row] = other * (1 - _MARGIN) - own * (1 + _MARGIN) + centres.wear[centre]
+    return count
 
 
 @inline

@@ -171,10 +171,11 @@ class _Boruvka:
 
 
 def side_of(tile: Tile, labels: Floats, cores: Floats | None = None) -> Side:
-    tree, cores = tile.tree, np.zeros(len(labels)) if cores is None else cores
+    tree, has_cores = tile.tree, cores is not None
+    cores = np.zeros(len(labels)) if cores is None else cores
     nodes = by_node(tree, cores), by_node(tree, tile.numbers), np.empty(len(tree.lows))
     search.unify(tree, labels, nodes[-1])
-    return Side(cores, tile.numbers, labels, *nodes, 1.0)
+    return Side(cores, tile.numbers, labels, *nodes, 1.0, has_cores)
 
 
 def search_tile(

@@ -7,7 +7,16 @@ from shoal.engine.arrays import Floats, Ints
 from shoal.engine.disjoint_set import peek
 from shoal.engine.forest import apart, begin_near, highest, to_row
 from shoal.engine.jit import inline, kernel
-from shoal.engine.lanes import WIDE, Lanes, if_less, load_wide, lowest_bit, store, zeros_wide
+from shoal.engine.lanes import (
+    WIDE,
+    Lanes,
+    if_less,
+    load_wide,
+    lowest_bit,
+    store,
+    unless_equal,
+    zeros_wide,
+)
 from shoal.engine.metrics import Ball
 from shoal.engine.tree_joins import Tree, Walk, descend, rows_of, to_box
 
@@ -24,6 +33,7 @@ class Side(NamedTuple):
     least_numbers: Floats
     uniform: Floats  # the one label below; -1 if there are several, and -2 if none
     twin: float  # what an edge's weight is multiplied by, if its ends are at one point
+    has_cores: bool  # or they are all 0
 
 
 class Found(NamedTuple):
@@ -73,8 +83,9 @@ def search(
             rows &= ~(labels == theirs.uniform[node])
             if not rows:
                 continue
-            lengths = to_box(ball, tree, leaf, other, node, False)
-            bounds = _weight(side, lengths, max(cores, theirs.least_cores[node]))
+            bounds = to_box(ball, tree, leaf, other, node, False)
+            if side.has_cores:
+                bounds = _weight(side, bounds, max(cores, theirs.least_cores[node]))
             rows &= (bounds < least) | (
                 (bounds == least) & ~(numbers <= theirs.least_numbers[node])
             )
@@ -94,15 +105,16 @@ def search(
                 place = lowest_bit(hits)
                 hits &= hits - 1
                 row = near * WIDE + place
-                lengths = to_row(ball, tree, leaf, other, near, place)
-                totals = _weight(side, lengths, max(cores, theirs.cores[row]))
-                totals = if_less(0.0, abs(labels - theirs.labels[row]), totals, math.inf)
+                totals = to_row(ball, tree, leaf, other, near, place)
+                if side.has_cores:
+                    totals = _weight(side, totals, max(cores, theirs.cores[row]))
+                totals = unless_equal(labels, theirs.labels[row], totals, math.inf)
                 tied = if_less(least, totals, numbers, min(numbers, theirs.numbers[row]))
                 numbers, least = (
                     if_less(totals, least, theirs.numbers[row], tied),
                     min(totals, least),
                 )
-            leaves = if_less(0.0, abs(numbers - before), near, leaves)
+            leaves = unless_equal(numbers, before, near, leaves)
             farthest = highest(least)
         store(room, 0, least)
         store(room, WIDE, numbers)
