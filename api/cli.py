@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
-from shoal import cli_index, console, flags
+from shoal import cli_index, cli_jobs, console, flags
 from shoal.engine.algorithms import ALGORITHMS, DBSCAN
 from shoal.engine.declaration import Algorithm
 from shoal.engine.errors import InputError, ShoalError
@@ -36,7 +36,8 @@ def shoal() -> None:
     """
 
 
-shoal.add_command(cli_index.index)
+for _command in (cli_index.index, *cli_jobs.COMMANDS):
+    shoal.add_command(_command)
 
 
 @shoal.group(subcommand_metavar="ALGORITHM DB TABLE [OPTIONS]", options_metavar="")

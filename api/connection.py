@@ -1,13 +1,15 @@
 """Shoal from Python: `connect`, then cluster tables and manage the clusterings."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from shoal.engine.declaration import Algorithm
 from shoal.engine.errors import InputError
-from shoal.engine.options import values_of
+from shoal.engine.options import parsed, values_of
 from shoal.engine.progress import Progress
-from shoal.jobs.definition import Job
+from shoal.jobs.definition import Job, Resources
 from shoal.jobs.home import Home
 from shoal.jobs.index_definition import IndexJob
 from shoal.storage.address import address_of
@@ -104,6 +106,35 @@ class Connection:
 
         with self._home.catalog(writes=False) as catalog:
             return [Index(entry.name, self._home) for entry in catalog.indexes.all()]
+
+    def install(self) -> None:
+        """Create Shoal's own tables, so that SQL can make requests before any run."""
+        self._home.install()
+
+    def work(
+        self, *, once: bool = False, memory: int | str | None = None, threads: int | None = None,
+        scratch_dir: Any = None,
+    ) -> dict[str, int]:  # fmt: skip
+        """Serve requests and schedules until interrupted, or with `once` until none is due.
+
+        Returns how many jobs ended in each way.
+        """
+        from shoal.jobs.worker import Worker
+
+        resources = {"memory": memory, "threads": threads, "scratch_dir": scratch_dir}
+        parsed(Resources, resources)
+        worker = Worker(self._home, resources)
+        with suppress(KeyboardInterrupt):
+            worker.serve(once=once)
+        return {state: worker.counts[state] for state in ("done", "failed", "retrying", "cancelled")}
+
+    def apply(
+        self, path: str | Path, *, dry_run: bool = False, progress: Progress | None = None
+    ) -> list[dict[str, str]]:
+        """Make the database agree with a job file. Returns each thing's kind, name and action."""
+        from shoal.jobs.apply import apply
+
+        return apply(self._home, Path(path), progress, dry_run=dry_run)
 
     def uninstall(self) -> list[str]:
         """Drop every clustering and index, and the catalog. Returns the clusterings' names."""
@@ -211,6 +242,18 @@ class Clustering:
         from shoal.jobs.scoring import expression
 
         return expression(self._home, self._stored_name)
+
+    def schedule(self) -> dict[str, Any] | None:
+        """Its `cron` expression, `timezone` and `next` run, if it has a schedule."""
+        from shoal.jobs import schedules
+
+        return schedules.facts_of(schedules.schedule_of(self._home, self._stored_name))
+
+    def set_schedule(self, cron: str | None, timezone: str = "UTC") -> None:
+        """Have a worker refresh it by a cron expression; or with None, no longer."""
+        from shoal.jobs import schedules
+
+        schedules.set_schedule(self._home, self._stored_name, cron, timezone)
 
     def largest(self, limit: int | None = 10) -> list[dict[str, Any]]:
         """Rows of `<name>_clusters`, by falling size; all of them if `limit` is None."""

@@ -1,8 +1,23 @@
 """How a run tells whoever is watching how far it has come."""
 
+from typing import Any
+
 
 class Progress:
     """Stays silent. Subclass it to listen; it is called on the thread that started the run."""
+
+    is_cancelled = False
+    _stop: Any = None
+
+    def attach(self, stop: Any) -> None:
+        """`stop` is the flag that the run's kernels poll."""
+        self._stop = stop
+
+    def cancel(self) -> None:
+        """From any thread. The run's kernels return early, and it fails."""
+        self.is_cancelled = True
+        if self._stop is not None:
+            self._stop[0] = 1
 
     def stage(self, name: str, total: int | None = None) -> None:
         """A stage of about `total` rows begins, and ends the one before."""

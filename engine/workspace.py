@@ -51,6 +51,7 @@ class Workspace:
         self.threads = threads or usable_cores()
         self.progress = progress or Progress()
         self.stop = np.zeros(1, np.int64)  # long kernels return early once this is set
+        self.progress.attach(self.stop)
         self._free_bytes = memory // 4
         self._scratch_dir = scratch_dir
         self._lock = threading.RLock()  # a finaliser may release memory on a thread that holds it

@@ -26,14 +26,26 @@ class Home:
         )
 
     @contextmanager
+    def idle_catalog(self) -> Iterator[Catalog]:
+        """The catalog, outside any transaction."""
+        with (self.store or self.source).open() as store, Catalog(store, self.catalog_schema) as own:
+            yield own
+
+    @contextmanager
     def catalog(self, *, writes: bool) -> Iterator[Catalog]:
         """The catalog, in a transaction."""
-        with (
-            (self.store or self.source).open() as store,
-            Catalog(store, self.catalog_schema) as catalog,
-            catalog.transaction(writes=writes),
-        ):
+        with self.idle_catalog() as catalog, catalog.transaction(writes=writes):
             yield catalog
+
+    def install(self) -> None:
+        with self.catalog(writes=False) as catalog:
+            catalog.act_as_owner()
+            if catalog.is_current():
+                return
+            catalog.database.check_writable(catalog.own_name(""), catalog.own_name(""))
+        with self.catalog(writes=True) as catalog:
+            catalog.lock(None)
+            catalog.install()
 
     @property
     def remote_source(self) -> str | None:

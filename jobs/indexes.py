@@ -1,11 +1,12 @@
 """Creating indexes, and seeing that one is current before it is used."""
 
+import json
 import logging
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from shoal.engine.errors import Busy, InputError, ShoalError, suggestion
 from shoal.engine.progress import Progress
@@ -47,8 +48,23 @@ def find(catalog: Catalog, typed: str) -> IndexEntry:
     raise InputError(f"there is no index {typed!r}{suggestion(typed, (e.name for e in entries))}")
 
 
-def create(home: Home, job: IndexJob, progress: Progress | None) -> IndexEntry:
-    """Build an index, or replace the one of that name."""
+class IndexPlan(NamedTuple):
+    name: str
+    definition: dict[str, Any]
+    selection: Selection
+    previous: IndexEntry | None
+    was_installed: bool
+
+    @property
+    def change(self) -> str:
+        if self.previous is None:
+            return "create"
+        is_same = self.previous.definition == json.loads(json.dumps(self.definition))
+        return "unchanged" if is_same else "replace"
+
+
+def plan(home: Home, job: IndexJob) -> IndexPlan:
+    previous = None
     with home.source.open() as source, source.transaction(writes=False):
         selection = _selection(source, job)
     table, index = selection.table.name, job.index
@@ -64,7 +80,8 @@ def create(home: Home, job: IndexJob, progress: Progress | None) -> IndexEntry:
         if "://" in name:
             raise InputError("that name is a URL; choose another")
         with suppress(InputError):
-            name = find(catalog, index.name or name).name
+            previous = find(catalog, index.name or name)
+            name = previous.name
     stored = replace(
         index.named(exactly(selection.features)), name=None, key=exactly(selection.key)
     )
@@ -73,6 +90,12 @@ def create(home: Home, job: IndexJob, progress: Progress | None) -> IndexEntry:
         "options": replace(job, index=stored).options,
         "source": home.remote_source,
     }
+    return IndexPlan(name, definition, selection, previous, was_installed)
+
+
+def create(home: Home, job: IndexJob, progress: Progress | None) -> IndexEntry:
+    """Build an index, or replace the one of that name."""
+    name, definition, selection, _, was_installed = plan(home, job)
     with _Upkeep.begin(home, name, job.resources, progress) as work:
         following = work.follow(selection, PATIENCE)
         try:

@@ -34,6 +34,7 @@ class Publisher:
     definition: dict[str, Any]
     may_replace: Callable[[Entry | None], bool]  # of whatever has the name by now
     overwrite: bool = False
+    then: Callable[[Catalog, Entry], None] | None = None  # the last step of the transaction
 
     def publish(self, extract: Extract, space: Space, labels: Labels, *, is_new_fit: bool) -> Entry:
         self.workspace.progress.stage("Summarising")
@@ -43,6 +44,8 @@ class Publisher:
         fit = asdict(space.fit) if extract.rows > summary.skipped or not is_new_fit else None
         with self.home.catalog(writes=True) as catalog:
             entry, ids = self._publish(catalog, extract, space, labels, summary, fit, facts)
+            if self.then is not None:
+                self.then(catalog, entry)
         if self.plan.label_column is not None:
             entry.facts["written"] = self._write_column(extract, labels, ids)
         entry.facts["seconds"] = self._seconds

@@ -3,6 +3,7 @@
 import json
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -18,48 +19,49 @@ from shoal.jobs.definition import Job
 from shoal.jobs.home import Home
 from shoal.jobs.plan import Plan, make_plan, matching_index
 from shoal.jobs.publish import Publisher
-from shoal.storage.catalog import Entry
+from shoal.storage.catalog import Catalog, Entry
 from shoal.storage.extract import Extract
 from shoal.storage.model_table import read_model
 from shoal.storage.names import quote
 from shoal.storage.page_format import DamagedPage
 
 
-def run(home: Home, job: Job, progress: Progress | None, *, overwrite: bool = False) -> Entry:
-    """Cluster a table, and publish the result."""
-    return _execute(home, job, progress, overwrite=overwrite, refreshes=None, refit=True)
+Then = Callable[[Catalog, Entry], None] | None
+
+
+def run(
+    home: Home, job: Job, progress: Progress | None, *, overwrite: bool = False,
+    resources: dict[str, Any] | None = None, then: Then = None,
+) -> Entry:  # fmt: skip
+    """Cluster a table, and publish the result. `resources` override its own, for this run only."""
+    started, plan = time.perf_counter(), make_plan(home, job, overwrite=overwrite)
+    definition = plan.definition(home)
+    plan.job = Job.of(plan.job.table, job.algorithm.name, plan.job.options | _given(resources))
+    with Workspace(**asdict(plan.job.resources), progress=progress) as workspace:
+        publisher = Publisher(home, plan, workspace, started, definition, lambda _: True, overwrite, then)
+        return _Run(home, plan, workspace, definition).execute(publisher, refit=True)
 
 
 def refresh(
-    home: Home, typed: str, resources: dict[str, Any], progress: Progress | None, *, refit: bool
-) -> Entry:
-    """Run a stored definition again. `resources` override its own, for this run only."""
-    stored = home.entry(typed).definition
+    home: Home, typed: str, resources: dict[str, Any], progress: Progress | None, *, refit: bool,
+    then: Then = None,
+) -> Entry:  # fmt: skip
+    """Run a stored definition again, likewise."""
+    started, stored = time.perf_counter(), home.entry(typed).definition
     home.check_source(repr(typed), stored["source"])
-    given = {name: value for name, value in resources.items() if value is not None}
-    job = Job.of(stored["table"], stored["algorithm"], stored["options"] | given)
-    return _execute(home, job, progress, overwrite=False, refreshes=stored, refit=refit)
+    job = Job.of(stored["table"], stored["algorithm"], stored["options"] | _given(resources))
+    plan = make_plan(home, job, overwrite=False)
 
-
-def _execute(
-    home: Home,
-    job: Job,
-    progress: Progress | None,
-    *,
-    overwrite: bool,
-    refreshes: dict[str, Any] | None,
-    refit: bool,
-) -> Entry:
-    started = time.perf_counter()
-    plan = make_plan(home, job, overwrite=overwrite)
-    definition = refreshes or plan.definition(home)
-
-    def may_replace(now: Entry | None) -> bool:
-        return refreshes is None or (now is not None and now.definition == refreshes)
+    def is_unchanged(now: Entry | None) -> bool:
+        return now is not None and now.definition == stored
 
     with Workspace(**asdict(job.resources), progress=progress) as workspace:
-        publisher = Publisher(home, plan, workspace, started, definition, may_replace, overwrite)
-        return _Run(home, plan, workspace, definition).execute(publisher, refit=refit)
+        publisher = Publisher(home, plan, workspace, started, stored, is_unchanged, False, then)
+        return _Run(home, plan, workspace, stored).execute(publisher, refit=refit)
+
+
+def _given(resources: dict[str, Any] | None) -> dict[str, Any]:
+    return {name: value for name, value in (resources or {}).items() if value is not None}
 
 
 @dataclass

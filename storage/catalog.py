@@ -1,4 +1,4 @@
-"""Shoal's record of clusterings and indexes. It installs and upgrades itself on the first write."""
+"""Shoal's own tables. They install and upgrade themselves on the first write."""
 
 import re
 import threading
@@ -13,11 +13,13 @@ from shoal.engine.errors import InputError, suggestion
 from shoal.migrations import REVISIONS
 from shoal.storage.database import Database
 from shoal.storage.names import Name, quote, relation_readings, spelled
+from shoal.storage.requests import requests_table
 
-Record = TypeVar("Record", bound="IndexEntry | Capture")
+Record = TypeVar("Record", bound="IndexEntry | Capture | Schedule")
 
 _TYPES: dict[Any, Any] = {str: sa.Text, int: sa.BigInteger}
-_OWN_NAMES = re.compile(r"clusterings|catalog_version|indexes|captures|[a-z]+_[0-9a-f]{12}")
+_TABLES = ("clusterings", "indexes", "captures", "requests", "schedules", "catalog_version")
+_OWN_NAMES = re.compile("|".join([*_TABLES, "jobs", "[a-z]+_[0-9a-f]{12}"]))
 _ALEMBIC_LOCK = threading.Lock()  # Alembic keeps its context in a global
 
 
@@ -70,10 +72,19 @@ class Capture:
     horizon: int  # see `ChangeLog.trim`
 
 
+@dataclass
+class Schedule:
+    name: str  # the clustering's, as SQL
+    cron: str
+    timezone: str
+    due: int  # the next run, in seconds since 1970
+
+
 class Records(Generic[Record]):
     """A table with a column for each field of a dataclass, keyed by the first."""
 
-    def __init__(self, catalog: "Catalog", name: str, kind: type[Record]) -> None:
+    def __init__(self, catalog: "Catalog", name: str, kind: type[Record], since: str = REVISIONS[0]) -> None:
+        self._since = since
         self._catalog, self._kind, stored = catalog, kind, catalog.own_name(name)
         columns = [
             sa.Column(
@@ -85,7 +96,7 @@ class Records(Generic[Record]):
         self.table = sa.Table(stored.name, catalog.metadata, *columns)
 
     def all(self) -> list[Record]:
-        if not self._catalog.is_installed():
+        if not self._catalog.has(self._since):
             return []
         rows = self._catalog.connection.execute(sa.select(self.table).order_by(self._key))
         return [self._kind(*row) for row in rows]
@@ -99,8 +110,14 @@ class Records(Generic[Record]):
         if not execute(sa.update(self.table).where(chosen).values(values)).rowcount:
             execute(sa.insert(self.table).values(values))
 
+    def change(self, record: Record, **values: Any) -> bool:
+        """Only if it is still as it was read."""
+        same = (self.table.c[name] == value for name, value in asdict(record).items())
+        return self._catalog.connection.execute(sa.update(self.table).where(*same).values(values)).rowcount > 0
+
     def delete(self, key: str) -> None:
-        self._catalog.connection.execute(sa.delete(self.table).where(self._key == key))
+        if self._catalog.has(self._since):
+            self._catalog.connection.execute(sa.delete(self.table).where(self._key == key))
 
 
 def _clusterings_table(name: Name, metadata: sa.MetaData) -> sa.Table:
@@ -125,6 +142,9 @@ class Catalog:
         self._table = _clusterings_table(self.own_name("clusterings"), self.metadata)
         self.indexes = Records(self, "indexes", IndexEntry)
         self.captures = Records(self, "captures", Capture)
+        self.schedules = Records(self, "schedules", Schedule, "0002")
+        self.requests_table = requests_table(self.own_name("requests"), self.metadata)
+        self.desk = database.desk(self.own_name)
         self.version = 0  # the database's schema version as the transaction began
         self._is_installed = False  # as far as this transaction knows
         engine = sa.create_engine(
@@ -155,6 +175,10 @@ class Catalog:
     def is_installed(self) -> bool:
         self._is_installed = self._is_installed or self._revision() is not None
         return self._is_installed
+
+    def has(self, revision: str) -> bool:
+        """Whether it is installed, with the tables of that revision."""
+        return self.is_installed() and (revision == REVISIONS[0] or str(self._revision()) >= revision)
 
     def is_current(self) -> bool:
         return self._revision() == REVISIONS[-1]
@@ -220,12 +244,16 @@ class Catalog:
         settings.set_main_option("script_location", "shoal:migrations")
         with _ALEMBIC_LOCK:
             command.upgrade(settings, "head")
+        self.desk.install()
 
     def uninstall(self) -> None:
         if self.is_installed():
+            if callers := self.desk.callers():
+                raise InputError(f"triggers still make requests: {', '.join(callers)}; drop them first")
             self._is_installed = False
-            for table in ("clusterings", "indexes", "captures", "catalog_version"):
-                self.database.run(f"DROP TABLE {self.own_name(table).sql}")
+            self.desk.remove()
+            for table in _TABLES:
+                self.database.run(f"DROP TABLE IF EXISTS {self.own_name(table).sql}")
             self.database.drop_schema(self._table.schema)
 
     def save(self, entry: Entry) -> None:

@@ -13,6 +13,7 @@ from shoal.engine.errors import Busy, InputError, suggestion
 from shoal.engine.workspace import Workspace
 from shoal.sql import statements
 from shoal.storage.change_log import ChangeLog
+from shoal.storage.desk import Desk
 from shoal.storage.names import Name, readings, relation_readings
 from shoal.storage.tables import Batch, Column, Selection, Table, Values
 
@@ -236,6 +237,9 @@ class Database(ABC):
 
     @abstractmethod
     def change_log(self, own_name: Callable[[str], Name], token: str) -> ChangeLog: ...
+
+    @abstractmethod
+    def desk(self, own_name: Callable[[str], Name]) -> Desk: ...
 
     @abstractmethod
     def make_schema(self, schema: str | None) -> None:

@@ -69,6 +69,7 @@ def drop(catalog: Catalog, entries: list[Entry]) -> None:
                 store.run(f"DROP VIEW {view.sql}")
             _drop_results(catalog, entry.results)
             catalog.delete(entry.name)
+            catalog.schedules.delete(entry.name.sql)
 
     with store.keeping_views():
         store.patiently(attempt)

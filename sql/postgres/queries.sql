@@ -196,3 +196,86 @@ CASE WHEN {value} ~ '^\s*\d\d\d\d-.*:.*([zZ+-]|UTC)' THEN date_part('epoch', {va
      WHEN {value} ~ ':' THEN date_part('epoch', {value}::interval)
      WHEN {value} ~* '^\s*(t|true|f|false)\s*$' THEN {value}::bool::int
      ELSE nullif(btrim({value}, ' []{{}}'), '')::float8 END
+
+-- name: try_session_lock
+SELECT pg_try_advisory_lock(hashtextextended(%(key)s, 0));
+
+-- name: other_login
+-- A table's owner and this login, if the login or the current role is another.
+SELECT pg_get_userbyid(relowner), session_user
+FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+WHERE nspname = %(schema)s AND relname = %(name)s
+  AND (pg_get_userbyid(relowner) <> session_user OR session_user <> current_user);
+
+-- name: callers
+-- The triggers whose functions match a pattern.
+SELECT tgname || ' on ' || tgrelid::regclass
+FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid WHERE prosrc ~* %(call)s ORDER BY 1;
+
+-- name: desk_cluster
+-- This and the next three are the bodies of the routines that users call. The source is found by
+-- the caller's search path. Whatever is wrong with a request fails the job, and never the caller.
+DECLARE
+    known text;
+    made bigint;
+BEGIN
+    BEGIN
+        SELECT pg_catalog.format('%s.%I', c.relnamespace::regnamespace, c.relname) INTO known
+        FROM pg_catalog.pg_class c WHERE c.oid = pg_catalog.to_regclass(source);
+    EXCEPTION WHEN syntax_error_or_access_rule_violation OR feature_not_supported THEN
+        known := NULL;
+    END;
+    INSERT INTO {requests} AS r (source, algorithm, options, made_in)
+    VALUES (coalesce(known, source, ''), algorithm, options, pg_catalog.pg_current_xact_id())
+    RETURNING r.id INTO made;
+    PERFORM pg_catalog.pg_notify('shoal', '');
+    RETURN made;
+END
+
+-- name: desk_refresh
+-- A transaction asks for each name once, however often its triggers fire. It remembers the id in a
+-- setting, which a rollback to a savepoint takes back too.
+DECLARE
+    setting text := 'shoal.refresh_' || md5(coalesce(name, '') || {requests_text});
+    made bigint := nullif(current_setting(setting, true), '');
+BEGIN
+    IF made IS NULL THEN
+        INSERT INTO {requests} AS r (name, made_in) VALUES (left(name, 1000), pg_current_xact_id())
+        RETURNING r.id INTO made;
+        PERFORM set_config(setting, made::text, true), pg_notify('shoal', '');
+    END IF;
+    RETURN made;
+END
+
+-- name: desk_cancel
+BEGIN
+    UPDATE {requests} r SET state = 'cancelled', progress = NULL, finished = pg_catalog.now()
+    WHERE r.id = cancel.id AND r.state IN ('queued', 'running');
+    RETURN FOUND;
+END
+
+-- name: desk_wait
+DECLARE
+    job record;
+    deadline timestamptz := pg_catalog.clock_timestamp() + timeout;
+BEGIN
+    LOOP
+        SELECT r.state, r.error, r.made_in INTO job FROM {requests} r WHERE r.id = wait.id;
+        IF NOT FOUND THEN
+            RAISE 'there is no job %', id USING ERRCODE = 'no_data_found';
+        ELSIF job.state = 'done' THEN
+            RETURN;
+        ELSIF job.state = 'failed' THEN
+            RAISE 'job % failed: %', id, job.error;
+        ELSIF job.state = 'cancelled' THEN
+            RAISE 'job % was cancelled', id;
+        ELSIF job.made_in = pg_catalog.pg_current_xact_id_if_assigned()::text THEN
+            RAISE 'job % cannot start until this transaction commits', id;
+        ELSIF pg_catalog.current_setting('transaction_isolation') <> 'read committed' THEN
+            RAISE 'waiting for job % needs the isolation level READ COMMITTED', id;
+        ELSIF pg_catalog.clock_timestamp() > deadline THEN
+            RAISE 'job % is still %; is a worker running?', id, job.state;
+        END IF;
+        PERFORM pg_catalog.pg_sleep(0.02);
+    END LOOP;
+END

@@ -44,3 +44,6 @@ CASE WHEN CAST({value} AS REAL) = {value} THEN nullif(nullif(CAST({value} AS REA
 -- name: category
 CASE WHEN CAST({value} AS NUMERIC) = {value} AND trim({value}) NOT GLOB '0[0-9]*' THEN CAST({value} AS NUMERIC)
      WHEN typeof({value}) = 'text' THEN nullif(trim({value}), '') ELSE {value} END COLLATE BINARY
+
+-- name: callers
+SELECT name FROM sqlite_master WHERE type = 'trigger' AND instr(lower(sql), :table) ORDER BY 1;

@@ -17,6 +17,7 @@ from shoal.storage.database import Database, Result, Row, duplicate_key
 from shoal.storage.names import Name, quote, readings, spelled
 from shoal.storage.postgres import writer
 from shoal.storage.postgres.change_log import PostgresChangeLog
+from shoal.storage.postgres.desk import PostgresDesk
 from shoal.storage.postgres.reader import Connection, Reader
 from shoal.storage.postgres.types import PostgresColumn, definition
 from shoal.storage.tables import Batch, Column, Selection, Sort, Table, Values, text_of
@@ -66,6 +67,9 @@ class PostgresDatabase(Database):
 
     def change_log(self, own_name: Callable[[str], Name], token: str) -> ChangeLog:
         return PostgresChangeLog(self, own_name, token)
+
+    def desk(self, own_name: Callable[[str], Name]) -> PostgresDesk:
+        return PostgresDesk(self, own_name)
 
     @contextmanager
     def holding(self, key: str) -> Iterator[None]:

@@ -17,6 +17,7 @@ from shoal.storage.database import Database, Result, Row
 from shoal.storage.names import Name, lower, quote
 from shoal.storage.sqlite import bulk
 from shoal.storage.sqlite.change_log import SqliteChangeLog
+from shoal.storage.sqlite.desk import SqliteDesk
 from shoal.storage.tables import Batch, Column, Selection, Sort, Table, Values
 
 _PREFIX = "shoal_"
@@ -172,6 +173,9 @@ class SqliteDatabase(Database):
 
     def change_log(self, own_name: Callable[[str], Name], token: str) -> ChangeLog:
         return SqliteChangeLog(self, own_name, token)
+
+    def desk(self, own_name: Callable[[str], Name]) -> SqliteDesk:
+        return SqliteDesk(self, own_name, self._path)
 
     def replace_view(self, name: Name, select: str) -> None:
         self.run(f"DROP VIEW IF EXISTS {name.sql}")
