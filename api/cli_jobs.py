@@ -35,7 +35,9 @@ def worker(
     if as_json:
         console.print_json(counts)
     else:
-        console.say("Jobs: " + ", ".join(f"{count:,} {state}" for state, count in counts.items()) + ".")
+        console.say(
+            "Jobs: " + ", ".join(f"{count:,} {state}" for state, count in counts.items()) + "."
+        )
 
 
 @click.command()
@@ -45,7 +47,9 @@ def worker(
 @click.option("--timezone", metavar="ZONE", help="Such as Europe/Paris [default: UTC].")
 @click.option("--off", is_flag=True, help="End the schedule.")
 @flags.common
-def schedule(name: str, cron: str | None, timezone: str | None, off: bool, as_json: bool, **where: Any) -> None:
+def schedule(
+    name: str, cron: str | None, timezone: str | None, off: bool, as_json: bool, **where: Any
+) -> None:
     """Have a worker refresh a clustering by a CRON expression; without one, show its schedule."""
     if (off and cron is not None) or (timezone and cron is None):
         raise InputError("give a cron expression, with any --timezone, or else --off")
@@ -56,7 +60,10 @@ def schedule(name: str, cron: str | None, timezone: str | None, off: bool, as_js
     if as_json:
         console.print_json({"name": clustering.name, "schedule": found})
     elif found:
-        console.say(f"{clustering.name}: {found['cron']} ({found['timezone']}); next at {found['next']}, if a worker runs.")
+        console.say(
+            f"{clustering.name}: {found['cron']} ({found['timezone']}); "
+            f"next at {found['next']}, if a worker runs."
+        )
     else:
         console.say(f"{clustering.name} has no schedule.")
 

@@ -126,7 +126,9 @@ class Connection:
         worker = Worker(self._home, resources)
         with suppress(KeyboardInterrupt):
             worker.serve(once=once)
-        return {state: worker.counts[state] for state in ("done", "failed", "retrying", "cancelled")}
+        return {
+            state: worker.counts[state] for state in ("done", "failed", "retrying", "cancelled")
+        }
 
     def apply(
         self, path: str | Path, *, dry_run: bool = False, progress: Progress | None = None

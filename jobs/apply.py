@@ -27,8 +27,10 @@ class _Declared:
     timezone: str
 
 
-def apply(home: Home, path: Path, progress: Progress | None, *, dry_run: bool) -> list[dict[str, str]]:
-    """What was done to each thing, or would be. Nothing starts until the whole file is understood."""
+def apply(
+    home: Home, path: Path, progress: Progress | None, *, dry_run: bool
+) -> list[dict[str, str]]:
+    """What was done to each thing, or would be. The whole file is checked first."""
     try:
         sections = tomllib.loads(path.read_text("utf-8-sig"))
     except (OSError, ValueError) as error:
@@ -56,14 +58,21 @@ def apply(home: Home, path: Path, progress: Progress | None, *, dry_run: bool) -
     return steps
 
 
-def _entries(path: Path, sections: dict[str, Any], section: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def _entries(
+    path: Path, sections: dict[str, Any], section: str
+) -> Iterator[tuple[str, dict[str, Any]]]:
     entries = sections.get(section, {})
-    if not isinstance(entries, dict) or not all(isinstance(each, dict) for each in entries.values()):
+    if not isinstance(entries, dict) or not all(
+        isinstance(each, dict) for each in entries.values()
+    ):
         raise InputError(f"{path}: each of the {section} needs a heading such as [{section}.NAME]")
     for name, options in entries.items():
         if "name" in options:
             raise InputError(f"{path}: [{section}.{name}] has its name in its heading")
-        yield name, {key.replace("-", "_"): value for key, value in options.items()} | {"name": name}
+        yield (
+            name,
+            {key.replace("-", "_"): value for key, value in options.items()} | {"name": name},
+        )
 
 
 @contextmanager
@@ -96,7 +105,13 @@ def _apply_clustering(
 ) -> Iterator[dict[str, str]]:
     plan = make_plan(home, declared.job, overwrite=declared.overwrite)
     wanted, previous = json.loads(json.dumps(plan.definition(home))), plan.previous
-    action = "create" if previous is None else "unchanged" if previous.definition == wanted else "replace"
+    action = (
+        "create"
+        if previous is None
+        else "unchanged"
+        if previous.definition == wanted
+        else "replace"
+    )
     old = previous and schedules.schedule_of(home, plan.name.sql)
     if action != "unchanged" and not dry_run:
         run.run(home, declared.job, progress, overwrite=declared.overwrite)

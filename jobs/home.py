@@ -28,7 +28,10 @@ class Home:
     @contextmanager
     def idle_catalog(self) -> Iterator[Catalog]:
         """The catalog, outside any transaction."""
-        with (self.store or self.source).open() as store, Catalog(store, self.catalog_schema) as own:
+        with (
+            (self.store or self.source).open() as store,
+            Catalog(store, self.catalog_schema) as own,
+        ):
             yield own
 
     @contextmanager

@@ -25,7 +25,6 @@ from shoal.storage.model_table import read_model
 from shoal.storage.names import quote
 from shoal.storage.page_format import DamagedPage
 
-
 Then = Callable[[Catalog, Entry], None] | None
 
 
@@ -38,7 +37,9 @@ def run(
     definition = plan.definition(home)
     plan.job = Job.of(plan.job.table, job.algorithm.name, plan.job.options | _given(resources))
     with Workspace(**asdict(plan.job.resources), progress=progress) as workspace:
-        publisher = Publisher(home, plan, workspace, started, definition, lambda _: True, overwrite, then)
+        publisher = Publisher(
+            home, plan, workspace, started, definition, lambda _: True, overwrite, then
+        )
         return _Run(home, plan, workspace, definition).execute(publisher, refit=True)
 
 

@@ -25,7 +25,9 @@ def next_run(cron: Any, timezone: Any, after: float) -> int:
         return int(next(moment for moment in moments if moment > after))
     except (CronSimError, StopIteration) as error:
         cause = str(error).lower() or "it never comes"
-        raise InputError(f"{brief(cron)} is no cron expression such as '0 3 * * *': {cause}") from None
+        raise InputError(
+            f"{brief(cron)} is no cron expression such as '0 3 * * *': {cause}"
+        ) from None
 
 
 def schedule_of(home: Home, typed: str) -> Schedule | None:

@@ -69,8 +69,15 @@ class Worker:
                 continue
             if once:
                 return
-            wake = min([scheduled, *(max(due, now + _LOOK_SECONDS * (due <= now)) for _, due in firsts.values())])
-            while not desk.wait(min(max(wake - time.time(), 0), _LOOK_SECONDS)) and time.time() < wake:
+            wake = min(
+                [
+                    scheduled,
+                    *(max(due, now + _LOOK_SECONDS * (due <= now)) for _, due in firsts.values()),
+                ]
+            )
+            while (
+                not desk.wait(min(max(wake - time.time(), 0), _LOOK_SECONDS)) and time.time() < wake
+            ):
                 pass
 
     def _try(self, catalog: Catalog, desk: Desk, request: Request) -> bool:
@@ -104,13 +111,28 @@ class Worker:
                 raise ShoalError("the job was cancelled")
 
         with _Reporter(self.home, request) as progress:
-            if request.source is None and request.name and not (request.algorithm or request.options):
-                entry = run.refresh(self.home, request.name, self.resources, progress, refit=False, then=published)
+            if (
+                request.source is None
+                and request.name
+                and not (request.algorithm or request.options)
+            ):
+                entry = run.refresh(
+                    self.home, request.name, self.resources, progress, refit=False, then=published
+                )
             else:
                 job, overwrite = self._job(request)
-                entry = run.run(self.home, job, progress, overwrite=overwrite, resources=self.resources, then=published)
+                entry = run.run(
+                    self.home,
+                    job,
+                    progress,
+                    overwrite=overwrite,
+                    resources=self.resources,
+                    then=published,
+                )
         self.counts["done"] += 1
-        _log.warning("Job %d is done: %s, in %.1f s.", request.id, entry.name, entry.facts["seconds"])
+        _log.warning(
+            "Job %d is done: %s, in %.1f s.", request.id, entry.name, entry.facts["seconds"]
+        )
 
     def _job(self, request: Request) -> tuple[Job, bool]:
         """A request never names a place on the worker's machine, or another database."""
@@ -126,7 +148,9 @@ class Worker:
         for name in options.keys() & {"scratch_dir", "store", "catalog_schema"}:
             raise InputError(f"{name} is for the worker to choose, and not for a request")
         overwrite = options.pop("overwrite", False) is True
-        return Job.of(request.source, request.algorithm, {"name": request.name} | options), overwrite
+        return Job.of(
+            request.source, request.algorithm, {"name": request.name} | options
+        ), overwrite
 
     def _failed(self, request: Request, error: Exception) -> None:
         """What is wrong with the request or the data stays wrong. Anything else may pass."""
@@ -136,7 +160,11 @@ class Worker:
             state, due, outcome = "failed", 0.0, f"failed: {message}"
         else:
             pause = 2.0**request.attempt
-            state, due, outcome = "queued", time.time() + pause, f"will be tried again in {pause:g} s: {message}"
+            state, due, outcome = (
+                "queued",
+                time.time() + pause,
+                f"will be tried again in {pause:g} s: {message}",
+            )
         with self.home.catalog(writes=True) as catalog:
             if Requests(catalog).remark(request, message):
                 state, outcome = "done", f"is done, but {message}"
@@ -147,7 +175,7 @@ class Worker:
 
 
 class _Reporter(Progress):
-    """From a thread of its own, writes a job's progress to its request, and sees if it is cancelled."""
+    """From its own thread, writes a job's progress to its request, and sees if it is cancelled."""
 
     def __init__(self, home: Home, request: Request) -> None:
         self._home, self._request, self._over = home, request, threading.Event()

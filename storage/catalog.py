@@ -83,7 +83,9 @@ class Schedule:
 class Records(Generic[Record]):
     """A table with a column for each field of a dataclass, keyed by the first."""
 
-    def __init__(self, catalog: "Catalog", name: str, kind: type[Record], since: str = REVISIONS[0]) -> None:
+    def __init__(
+        self, catalog: "Catalog", name: str, kind: type[Record], since: str = REVISIONS[0]
+    ) -> None:
         self._since = since
         self._catalog, self._kind, stored = catalog, kind, catalog.own_name(name)
         columns = [
@@ -113,7 +115,12 @@ class Records(Generic[Record]):
     def change(self, record: Record, **values: Any) -> bool:
         """Only if it is still as it was read."""
         same = (self.table.c[name] == value for name, value in asdict(record).items())
-        return self._catalog.connection.execute(sa.update(self.table).where(*same).values(values)).rowcount > 0
+        return (
+            self._catalog.connection.execute(
+                sa.update(self.table).where(*same).values(values)
+            ).rowcount
+            > 0
+        )
 
     def delete(self, key: str) -> None:
         if self._catalog.has(self._since):
@@ -178,7 +185,9 @@ class Catalog:
 
     def has(self, revision: str) -> bool:
         """Whether it is installed, with the tables of that revision."""
-        return self.is_installed() and (revision == REVISIONS[0] or str(self._revision()) >= revision)
+        return self.is_installed() and (
+            revision == REVISIONS[0] or str(self._revision()) >= revision
+        )
 
     def is_current(self) -> bool:
         return self._revision() == REVISIONS[-1]
@@ -249,7 +258,9 @@ class Catalog:
     def uninstall(self) -> None:
         if self.is_installed():
             if callers := self.desk.callers():
-                raise InputError(f"triggers still make requests: {', '.join(callers)}; drop them first")
+                raise InputError(
+                    f"triggers still make requests: {', '.join(callers)}; drop them first"
+                )
             self._is_installed = False
             self.desk.remove()
             for table in _TABLES:

@@ -48,7 +48,10 @@ def requests_table(name: Name, metadata: sa.MetaData) -> sa.Table:
         name.name,
         metadata,
         sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
-        *(sa.Column(c, sa.Text) for c in (*Request._fields[1:5], "made_in", "progress", "error", "result")),
+        *(
+            sa.Column(c, sa.Text)
+            for c in (*Request._fields[1:5], "made_in", "progress", "error", "result")
+        ),
         sa.Column("state", sa.Text, nullable=False),
         sa.Column("attempts", sa.Integer, nullable=False),
         sa.Column("due", sa.Float, nullable=False),
@@ -81,7 +84,9 @@ class Requests:
     def claim(self, request: Request) -> Request | None:
         """Start a try, which also serves the same requests that are waiting. None if it is gone."""
         c = self._c
-        is_same = (c[name].is_not_distinct_from(getattr(request, name)) for name in Request._fields[1:5])
+        is_same = (
+            c[name].is_not_distinct_from(getattr(request, name)) for name in Request._fields[1:5]
+        )
         mine = sa.select(c.attempts).where(c.id == request.id, c.state.in_(_OPEN))
         before = self._execute(mine.with_for_update(skip_locked=True)).scalar()
         if before is None:
@@ -97,7 +102,10 @@ class Requests:
         return request._replace(attempt=before + 1)
 
     def is_wanted(self, request: Request) -> bool:
-        return self._execute(sa.select(self._c.id).where(self._served_by(request)).limit(1)).scalar() is not None
+        return (
+            self._execute(sa.select(self._c.id).where(self._served_by(request)).limit(1)).scalar()
+            is not None
+        )
 
     def note(self, request: Request, progress: str) -> None:
         own = self._served_by(request) & (self._c.id == request.id)
@@ -108,7 +116,12 @@ class Requests:
         """False if the try was cancelled or taken over."""
         finished = None if state == "queued" else sa.func.current_timestamp()
         update = sa.update(self._table).where(self._served_by(request))
-        return self._execute(update.values(state=state, progress=None, finished=finished, **values)).rowcount > 0
+        return (
+            self._execute(
+                update.values(state=state, progress=None, finished=finished, **values)
+            ).rowcount
+            > 0
+        )
 
     def remark(self, request: Request, error: str) -> bool:
         """On a try that failed after it was published. False if it was not."""

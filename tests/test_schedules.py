@@ -68,7 +68,10 @@ def test_a_job_file_is_applied_once(db, command, tmp_path):
     assert (actions(FILE, "--dry-run"), db.relations()) == (["create"] * 3, before)
     assert (actions(FILE), db.labels()) == (["create"] * 3, [0, 0, -1])
     before = db.relations()
-    assert (actions("\ufeff" + FILE.replace("\n", "\r\n")), db.relations()) == (["unchanged"] * 3, before)
+    assert (actions("\ufeff" + FILE.replace("\n", "\r\n")), db.relations()) == (
+        ["unchanged"] * 3,
+        before,
+    )
     changed = FILE.replace("eps = 1", "eps = 4").replace('schedule = "0 3 * * *"', "")
     assert (actions(changed), db.labels()) == (["unchanged", "replace", "remove"], [0, 0, 0])
 

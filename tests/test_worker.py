@@ -25,11 +25,17 @@ def ask(db, source, algorithm, options):
     if db.is_postgres:
         return db.column(f"SELECT shoal.cluster('{source}', '{algorithm}', '{options}')")[0]
     values = f"'{source}', '{algorithm}', '{options}'"
-    return db.column(f"INSERT INTO shoal_requests(source, algorithm, options) VALUES ({values}) RETURNING id")[0]
+    return db.column(
+        f"INSERT INTO shoal_requests(source, algorithm, options) VALUES ({values}) RETURNING id"
+    )[0]
 
 
 def refreshing(db, name="r"):
-    return f"SELECT shoal.refresh('{name}')" if db.is_postgres else f"INSERT INTO shoal_requests(name) VALUES ('{name}')"
+    return (
+        f"SELECT shoal.refresh('{name}')"
+        if db.is_postgres
+        else f"INSERT INTO shoal_requests(name) VALUES ('{name}')"
+    )
 
 
 def jobs(db, columns="state"):
@@ -66,9 +72,19 @@ def test_a_failing_job_stops_no_other(ready, command):
     ask(db, "t", "dbscan", "[1]")
     db.sql(refreshing(db, "unknown"))
     ask(db, "t", "dbscan", OPTIONS)
-    assert command("worker DB --once --json", db).json == {"done": 1, "failed": 4, "retrying": 0, "cancelled": 0}
+    assert command("worker DB --once --json", db).json == {
+        "done": 1,
+        "failed": 4,
+        "retrying": 0,
+        "cancelled": 0,
+    }
     *failed, (state, _, result) = jobs(db, "state, error, result")
-    causes = ("no table or view 'nowhere'", "for the worker to choose", "a JSON object", "no clustering")
+    causes = (
+        "no table or view 'nowhere'",
+        "for the worker to choose",
+        "a JSON object",
+        "no clustering",
+    )
     assert all(cause in error for cause, (_, error, _) in zip(causes, failed, strict=True))
     assert (state, json.loads(result)["noise"], db.labels()) == ("done", 1, [0, 0, -1])
 
@@ -85,6 +101,7 @@ def test_a_users_trigger_keeps_labels_current_beside_two_workers(ready):
     else:
         db.sql(f"CREATE TRIGGER mine AFTER INSERT ON t BEGIN {refreshing(db)}; END")
     with working(db) as one, working(db) as other:
+        until(lambda: jobs(db) == [("done",)])
         for row in range(3, 40, 2):
             db.sql(f"INSERT INTO t VALUES ({row}, {row + 3}), ({row + 1}, {row + 4})")
             time.sleep(0.06)
@@ -114,7 +131,11 @@ def test_a_job_survives_its_workers_and_can_be_cancelled(db, tmp_path):
         assert jobs(db, "state, attempts") == [left]
     with working(db):
         until(lambda: jobs(db, "attempts, progress") == [(2, "Clustering")])
-        db.sql(f"SELECT shoal.cancel({job})" if db.is_postgres else "UPDATE shoal_requests SET state = 'cancelled'")
+        db.sql(
+            f"SELECT shoal.cancel({job})"
+            if db.is_postgres
+            else "UPDATE shoal_requests SET state = 'cancelled'"
+        )
         ask(db, "t", "dbscan", '{"columns": "x", "key": "id", "eps": 1}')
         until(lambda: jobs(db) == [("cancelled",), ("done",)])
         until(lambda: not list(tmp_path.glob("*-shoal-*")))
@@ -143,7 +164,10 @@ def test_a_passing_fault_is_tried_again_later(ready, tmp_path, monkeypatch):
     monkeypatch.setattr("shoal.jobs.publish.summarise", full)
     ask(db, "t", "dbscan", OPTIONS)
     for attempt in range(1, worker.MOST_ATTEMPTS):
-        assert (connection.work(once=True)["retrying"], connection.work(once=True)["retrying"]) == (1, 0)
+        assert (connection.work(once=True)["retrying"], connection.work(once=True)["retrying"]) == (
+            1,
+            0,
+        )
         assert jobs(db, "state, attempts") == [("queued", attempt)]
         db.sql(f"UPDATE {own(db, 'requests')} SET due = 0")
     assert connection.work(once=True)["failed"] == 1
@@ -154,7 +178,10 @@ def test_waiting_and_a_lost_connection(pg, server):
     pg.sql("CREATE SCHEMA sales", "SET search_path = sales")
     pg.points([0, 1, 5])
     shoal.connect(pg.url).install()
-    with pytest.raises(psycopg.Error, match="until this transaction commits"), pg.connection.transaction():
+    with (
+        pytest.raises(psycopg.Error, match="until this transaction commits"),
+        pg.connection.transaction(),
+    ):
         pg.sql(f"CALL shoal.wait({ask(pg, 't', 'dbscan', OPTIONS)})")
     job = ask(pg, "t", "dbscan", OPTIONS)
     with pytest.raises(psycopg.Error, match="is a worker running"):
@@ -178,9 +205,15 @@ def test_another_role_may_refresh_by_name_and_no_more(pg, server, request):
     pg.sql("GRANT USAGE ON SCHEMA shoal TO guest")
     with pytest.raises(psycopg.errors.InsufficientPrivilege):
         guest.sql(refreshing(pg))
-    pg.sql("GRANT EXECUTE ON ALL ROUTINES IN SCHEMA shoal TO guest", "UPDATE t SET x = 2 WHERE x = 5")
+    pg.sql(
+        "GRANT EXECUTE ON ALL ROUTINES IN SCHEMA shoal TO guest", "UPDATE t SET x = 2 WHERE x = 5"
+    )
     guest.sql(refreshing(pg))
-    for sql in ("SELECT shoal.cluster('t', 'dbscan')", "SELECT shoal.cancel(1)", "TABLE shoal.jobs"):
+    for sql in (
+        "SELECT shoal.cluster('t', 'dbscan')",
+        "SELECT shoal.cancel(1)",
+        "TABLE shoal.jobs",
+    ):
         with pytest.raises(psycopg.errors.InsufficientPrivilege):
             guest.sql(sql)
     for role in ("guest", "postgres"):
@@ -192,7 +225,9 @@ def test_another_role_may_refresh_by_name_and_no_more(pg, server, request):
 def test_a_catalog_of_the_first_format_opens_and_upgrades(db):
     db.points([0, 1, 5])
     db.cluster()
-    routines = ["DROP ROUTINE shoal.cluster, shoal.refresh, shoal.cancel, shoal.wait"] * db.is_postgres
+    routines = [
+        "DROP ROUTINE shoal.cluster, shoal.refresh, shoal.cancel, shoal.wait"
+    ] * db.is_postgres
     tables = (f"DROP TABLE {own(db, name)}" for name in ("requests", "schedules"))
     db.sql(f"DROP VIEW {own(db, 'jobs')}", *routines, *tables)
     db.sql(f"UPDATE {own(db, 'catalog_version')} SET version_num = '0001'")

@@ -10,7 +10,6 @@ from psycopg.sql import quote as literal
 from shoal.engine.errors import InputError
 from shoal.sql import statements
 from shoal.storage.desk import Desk
-from shoal.storage.names import quote
 
 _ROUTINES = {  # by name: the parameters, and the rest of the heading
     "cluster": ("source text, algorithm text, options jsonb DEFAULT '{}'", "RETURNS bigint"),
@@ -29,7 +28,9 @@ class PostgresDesk(Desk):
         super().install()
         table = self.own_name("requests").sql
         for name, (parameters, heading) in _ROUTINES.items():
-            body = statements("postgres")[f"desk_{name}"].format(requests=table, requests_text=literal(table))
+            body = statements("postgres")[f"desk_{name}"].format(
+                requests=table, requests_text=literal(table)
+            )
             kind = "FUNCTION" if heading else "PROCEDURE"
             self.database.run(
                 f"CREATE OR REPLACE {kind} {self.own_name(name).sql}({parameters}) {heading} "
@@ -45,7 +46,12 @@ class PostgresDesk(Desk):
 
     def callers(self) -> list[str]:
         schema = re.escape(str(self.own_name("").schema))
-        return [name for (name,) in self.database.query("callers", call=rf'\m{schema}"?\."?(cluster|refresh)\M')]
+        return [
+            name
+            for (name,) in self.database.query(
+                "callers", call=rf'\m{schema}"?\."?(cluster|refresh)\M'
+            )
+        ]
 
     def open(self) -> None:
         """A stored filter could undo any SET ROLE, so the login itself must be the owner."""

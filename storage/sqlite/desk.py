@@ -24,13 +24,15 @@ class SqliteDesk(Desk):
         self._doubt = 0.0
 
     def callers(self) -> list[str]:
-        return [name for (name,) in self.database.query("callers", table=self.own_name("requests").name)]
+        return [
+            name for (name,) in self.database.query("callers", table=self.own_name("requests").name)
+        ]
 
     def open(self) -> None:
         """There are no roles."""
 
     def wait(self, seconds: float) -> bool:
-        """Without WAL a reader holds up writers, so this reads nothing until the file has rested."""
+        """Without WAL a reader holds up writers, so this lets the file rest first."""
         end, before = time.monotonic() + seconds, self._stamps()
         while time.monotonic() < end:
             time.sleep(_POLL_SECONDS)
