@@ -14,7 +14,9 @@ from shoal.jobs import indexes, run, schedules
 from shoal.jobs.definition import Job
 from shoal.jobs.home import Home
 from shoal.jobs.index_definition import IndexJob
-from shoal.jobs.plan import make_plan
+from shoal.jobs.plan import Plan, make_plan
+from shoal.storage import layout
+from shoal.storage.names import lower
 
 _SECTIONS = ("indexes", "clusterings")
 
@@ -67,6 +69,8 @@ def _entries(
     ):
         raise InputError(f"{path}: each of the {section} needs a heading such as [{section}.NAME]")
     for name, options in entries.items():
+        if '"' not in name and sum(lower(name) == lower(other) for other in entries) > 1:
+            raise InputError(f"{path}: [{section}.{name}] is there twice, in different case")
         if "name" in options:
             raise InputError(f"{path}: [{section}.{name}] has its name in its heading")
         yield (
@@ -85,7 +89,8 @@ def _located(path: Path, section: str, name: str) -> Iterator[None]:
 
 def _required(options: dict[str, Any], key: str) -> str:
     if not isinstance(options.get(key), str):
-        raise InputError(f'it needs {key} = "..."; its keys are {", ".join(options)}')
+        keys = ", ".join(name for name in options if name != "name")
+        raise InputError(f'it needs {key} = "..."; its keys are {keys or "none"}')
     return str(options.pop(key))
 
 
@@ -105,13 +110,9 @@ def _apply_clustering(
 ) -> Iterator[dict[str, str]]:
     plan = make_plan(home, declared.job, overwrite=declared.overwrite)
     wanted, previous = json.loads(json.dumps(plan.definition(home))), plan.previous
-    action = (
-        "create"
-        if previous is None
-        else "unchanged"
-        if previous.definition == wanted
-        else "replace"
-    )
+    action = "create" if previous is None else "replace"
+    if previous and previous.definition == wanted and _is_whole(home, plan):
+        action = "unchanged"
     old = previous and schedules.schedule_of(home, plan.name.sql)
     if action != "unchanged" and not dry_run:
         run.run(home, declared.job, progress, overwrite=declared.overwrite)
@@ -124,6 +125,18 @@ def _apply_clustering(
     elif not dry_run:
         schedules.set_schedule(home, plan.name.sql, declared.cron, declared.timezone)
     yield _step("schedule", name, action)
+
+
+def _is_whole(home: Home, plan: Plan) -> bool:
+    """Whether what the last run should have left is there."""
+    with home.catalog(writes=False) as catalog:
+        views = layout.view_names(plan.name)[: 2 + plan.job.algorithm.has_tree]
+        if not all(map(catalog.database.find, views)):
+            return False
+    if plan.label_column is None:
+        return True
+    with home.source.open() as source, source.transaction(writes=False):
+        return plan.label_column.is_filled(source, beside=home.store is None)
 
 
 def _step(kind: str, name: str, action: str) -> dict[str, str]:

@@ -144,9 +144,10 @@ class Publisher:
         halfway = f"{self.plan.name} is published, but column {column.name!r} is unchanged"
         self.workspace.progress.stage("Writing the column")
         try:
+            if self.home.store is None:
+                with self.home.idle_catalog() as catalog:
+                    return column.fill_from_view(catalog)
             with self.home.source.open() as source:
-                if self.home.store is None:
-                    return column.fill_from_view(source)
                 return column.fill_from_run(self.workspace, source, extract, labels, ids)
         except ShoalError as error:
             raise ShoalError(f"{halfway}: {error}") from error

@@ -56,7 +56,7 @@ def request_due(catalog: Catalog, now: float) -> None:
         if each.due <= now:
             due = next_run(each.cron, each.timezone, now)
             if catalog.schedules.change(each, due=due):
-                Requests(catalog).add_refresh(each.name)
+                Requests(catalog).add_refresh(str(catalog.named(each.name).name))
 
 
 def facts_of(schedule: Schedule | None) -> dict[str, Any] | None:

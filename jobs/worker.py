@@ -156,7 +156,7 @@ class Worker:
         """What is wrong with the request or the data stays wrong. Anything else may pass."""
         message = str(error) if isinstance(error, ShoalError) else repr(error)
         message = message.encode(errors="replace").decode().replace("\0", "?")
-        if isinstance(error, InputError) or request.attempt >= MOST_ATTEMPTS:
+        if isinstance(error, InputError | UnicodeError) or request.attempt >= MOST_ATTEMPTS:
             state, due, outcome = "failed", 0.0, f"failed: {message}"
         else:
             pause = 2.0**request.attempt
@@ -167,7 +167,7 @@ class Worker:
             )
         with self.home.catalog(writes=True) as catalog:
             if Requests(catalog).remark(request, message):
-                state, outcome = "done", f"is done, but {message}"
+                state, outcome = "done", f"is done in part: {message}"
             elif not Requests(catalog).settle(request, state, error=message, due=due):
                 state, outcome = "cancelled", "was cancelled"
         self.counts["retrying" if state == "queued" else state] += 1

@@ -33,6 +33,10 @@ class Desk(ABC):
         """The users' triggers that make requests, and would fail without the desk."""
 
     @abstractmethod
+    def own_mark(self) -> str | None:
+        """The `made_in` of this transaction's requests, once all its triggers have fired."""
+
+    @abstractmethod
     def open(self) -> None:
         """Refuse a worker that may not serve here, and begin to listen."""
 

@@ -8,10 +8,12 @@ from shoal.engine.ids import ids_of
 from shoal.engine.labels import SKIPPED, Labels, part_of
 from shoal.engine.spill import Vector
 from shoal.engine.workspace import Workspace
+from shoal.storage.catalog import Catalog
 from shoal.storage.database import Database, duplicate_key
 from shoal.storage.extract import Extract, describe_key
 from shoal.storage.layout import numbered
 from shoal.storage.names import Name, quote, readings
+from shoal.storage.requests import Requests
 from shoal.storage.tables import Column, Selection, Sort, Values
 
 
@@ -64,11 +66,28 @@ class LabelColumn:
             strange += f" AND NOT EXISTS (SELECT 1 FROM {labels} WHERE {same})"
         return was_written and not source.run(strange + " LIMIT 1")
 
-    def fill_from_view(self, source: Database) -> int:
-        """Returns how many rows changed."""
-        self._add(source)
-        with source.transaction(writes=True):
-            return self._update(source, self._from_view(self.clustering))
+    def is_filled(self, source: Database, *, beside: bool) -> bool:
+        """Whether it has the published labels; or any labels, if the result is not `beside` it."""
+        table = self.selection.table.name.sql
+        if source.find_column(source.table(table), quote(self.name)) is None:
+            return False
+        if not beside:
+            return bool(
+                source.run(f"SELECT 1 FROM {table} WHERE {self._column} IS NOT NULL LIMIT 1")
+            )
+        return not source.run(
+            f"SELECT 1 FROM {table}, {self._from_view(self.clustering)} WHERE "
+            f"{self._same_key(source)} AND {self._column} {source.differs} shoal_cluster LIMIT 1"
+        )
+
+    def fill_from_view(self, catalog: Catalog) -> int:
+        """Returns how many rows changed. The user's triggers must not start an endless round."""
+        self._add(catalog.database)
+        with catalog.database.transaction(writes=True):
+            before = Requests(catalog).newest()
+            changed = self._update(catalog.database, self._from_view(self.clustering))
+            Requests(catalog).withdraw(before, self.clustering if changed else None)
+        return changed
 
     def fill_from_run(
         self, workspace: Workspace, source: Database, extract: Extract, labels: Labels, ids: Vector

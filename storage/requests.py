@@ -6,11 +6,13 @@ its own number, and only the latest may settle the request.
 """
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import sqlalchemy as sa
 
+from shoal.engine.errors import InputError
 from shoal.storage.names import Name, lower
 
 if TYPE_CHECKING:
@@ -78,11 +80,12 @@ class Requests:
         """The first unsettled request of each kind, oldest first, and when it may be tried."""
         c, words = self._c, [self._c[name] for name in Request._fields[1:5]]
         firsts = sa.select(sa.func.min(c.id)).where(c.state.in_(_OPEN)).group_by(*words)
-        rows = self._execute(sa.select(c.id, *words, c.due).where(c.id.in_(firsts)).order_by(c.id))
+        typed = [sa.cast(each, each.type) for each in (*words, c.due)]  # SQLite stores anything
+        rows = self._execute(sa.select(c.id, *typed).where(c.id.in_(firsts)).order_by(c.id))
         return [(Request(*row[:-1]), row[-1]) for row in rows]
 
     def claim(self, request: Request) -> Request | None:
-        """Start a try, which also serves the same requests that are waiting. None if it is gone."""
+        """Start a try, which also serves the same refreshes next in line. None if it is gone."""
         c = self._c
         is_same = (
             c[name].is_not_distinct_from(getattr(request, name)) for name in Request._fields[1:5]
@@ -91,7 +94,10 @@ class Requests:
         before = self._execute(mine.with_for_update(skip_locked=True)).scalar()
         if before is None:
             return None
-        alike = c.id == request.id if request.source else sa.and_(*is_same)
+        alike = c.id == request.id
+        if not request.source:
+            in_line = (each.id for each, _ in self.waiting() if each.target == request.target)
+            alike |= sa.and_(*is_same, *(c.id < other for other in in_line if other != request.id))
         served = sa.select(c.id).where(alike, c.state.in_(_OPEN)).with_for_update(skip_locked=True)
         self._execute(
             sa.update(self._table).where(c.id.in_(served)).values(
@@ -129,11 +135,22 @@ class Requests:
         done = sa.and_(c.state == "done", c.leader == request.id, c.attempts == request.attempt)
         return self._execute(sa.update(self._table).where(done).values(error=error)).rowcount > 0
 
+    def newest(self) -> int:
+        return self._execute(sa.select(sa.func.max(self._c.id))).scalar() or 0
+
+    def withdraw(self, after: int, of: Name | None) -> None:
+        """Take back this transaction's refreshes: of one clustering, or with None of all."""
+        c = self._c
+        own = sa.and_(c.id > after, c.source.is_(None), c.made_in == self.catalog.desk.own_mark())
+        for typed in self._execute(sa.select(c.name).where(own).distinct()).scalars().all():
+            with suppress(InputError):
+                if of is None or self.catalog.named(str(typed)).name == of:
+                    self._execute(sa.delete(self._table).where(own, c.name == typed))
+
     def forget_old(self) -> None:
         """The newest stays, so that no id is used twice."""
         c = self._c
-        newest = self._execute(sa.select(sa.func.max(c.id))).scalar() or 0
-        old = sa.select(c.id).where(c.id <= newest - KEPT, c.state.not_in(_OPEN))
+        old = sa.select(c.id).where(c.id <= self.newest() - KEPT, c.state.not_in(_OPEN))
         self._execute(sa.delete(self._table).where(c.id.in_(old.with_for_update(skip_locked=True))))
 
     def _served_by(self, request: Request) -> sa.ColumnElement[bool]:

@@ -74,6 +74,11 @@ def test_a_job_file_is_applied_once(db, command, tmp_path):
     )
     changed = FILE.replace("eps = 1", "eps = 4").replace('schedule = "0 3 * * *"', "")
     assert (actions(changed), db.labels()) == (["unchanged", "replace", "remove"], [0, 0, 0])
+    changed += 'write_column = "c"'
+    actions(changed)
+    for harm in ("DROP VIEW r_clusters", "UPDATE t SET c = NULL", "ALTER TABLE t DROP c"):
+        db.sql(harm)
+        assert (actions(changed)[1], actions(changed)[1]) == ("replace", "unchanged")
 
 
 @pytest.mark.parametrize(
@@ -83,6 +88,7 @@ def test_a_job_file_is_applied_once(db, command, tmp_path):
         ("[indexes", "[index", "no section 'index'; did you mean 'indexes'?"),
         ("[clusterings.r]", "[[clusterings]]", "a heading such as [clusterings.NAME]"),
         ('algorithm = "dbscan"', "", "it needs algorithm"),
+        ("[clusterings.r]", "[clusterings.R]\n[clusterings.r]", "is there twice"),
         ("0 3", "0 25", "no cron expression"),
         ("eps = 1", 'timezone = "Europe/Pariss"', "did you mean 'Europe/Paris'"),
         ("eps = 1", "eps = ", "line 10"),

@@ -236,3 +236,43 @@ def test_a_catalog_of_the_first_format_opens_and_upgrades(db):
     result.refresh()
     db.sql(refreshing(db))
     assert shoal.connect(db.url).work(once=True)["done"] == 1
+
+
+def test_the_label_column_does_not_set_off_refreshes_without_end(ready):
+    db, names = ready, ("r", "s")
+    for name in names:
+        ask(db, "t", "dbscan", OPTIONS.replace('"r"', f'"{name}", "write_column": "{name}"'))
+    shoal.connect(db.url).work(once=True)
+    if db.is_postgres:
+        body = "BEGIN PERFORM refresh(''r''), refresh(''s''); RETURN NULL; END"
+        db.sql(
+            "CREATE FUNCTION again() RETURNS trigger SET search_path = shoal "
+            f"LANGUAGE plpgsql AS '{body}'",
+            "CREATE TRIGGER mine AFTER UPDATE ON t EXECUTE FUNCTION again()",
+        )
+    else:
+        both = "; ".join(refreshing(db, name) for name in names)
+        db.sql(f"CREATE TRIGGER mine AFTER UPDATE ON t BEGIN {both}; END")
+    db.sql("UPDATE t SET x = 2 WHERE x = 5")
+    assert shoal.connect(db.url).work(once=True)["done"] == 3  # s's column asks for r once more
+    assert db.sql("SELECT r, s FROM t") == [(0, 0)] * 3
+    with pytest.raises(shoal.InputError, match="mine"):
+        shoal.connect(db.url).uninstall()
+
+
+def test_refreshes_do_not_overtake_a_run(ready):
+    db = ready
+    db.sql(refreshing(db))
+    ask(db, "t", "dbscan", OPTIONS)
+    db.sql(refreshing(db), refreshing(db))
+    assert shoal.connect(db.url).work(once=True)["done"] == 2
+    assert jobs(db) == [("failed",), ("done",), ("done",), ("done",)]
+
+
+def test_a_request_of_the_wrong_types_fails_alone(lite):
+    lite.points([0, 1, 5])
+    lite.cluster()
+    rows = "(CAST(x'ff' AS TEXT), 0), (x'ff00', 0), (7, 0), ('r', datetime('now'))"
+    lite.sql(f"INSERT INTO shoal_requests(name, due) VALUES {rows}")
+    shoal.connect(lite.url).work(once=True)
+    assert jobs(lite) == [("failed",)] * 3 + [("done",)]

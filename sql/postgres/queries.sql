@@ -208,9 +208,15 @@ WHERE nspname = %(schema)s AND relname = %(name)s
   AND (pg_get_userbyid(relowner) <> session_user OR session_user <> current_user);
 
 -- name: callers
--- The triggers whose functions match a pattern.
+-- The triggers whose functions match a pattern, or make a bare call that only Shoal could answer.
 SELECT tgname || ' on ' || tgrelid::regclass
-FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid WHERE prosrc ~* %(call)s ORDER BY 1;
+FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid
+WHERE prosrc ~* %(call)s OR EXISTS (
+    SELECT FROM unnest(ARRAY['cluster', 'refresh']) routine
+    WHERE prosrc ~* ('[^.\w]' || routine || '\(') AND NOT EXISTS (
+        SELECT FROM pg_proc JOIN pg_namespace n ON n.oid = pronamespace
+        WHERE proname = routine AND nspname <> %(schema)s))
+ORDER BY 1;
 
 -- name: desk_cluster
 -- This and the next three are the bodies of the routines that users call. The source is found by
@@ -225,8 +231,9 @@ BEGIN
     EXCEPTION WHEN syntax_error_or_access_rule_violation OR feature_not_supported THEN
         known := NULL;
     END;
-    INSERT INTO {requests} AS r (source, algorithm, options, made_in)
-    VALUES (coalesce(known, source, ''), algorithm, options, pg_catalog.pg_current_xact_id())
+    INSERT INTO {requests} AS r (name, source, algorithm, options, made_in)
+    VALUES (options ->> 'name', coalesce(known, source, ''), algorithm, options,
+            pg_catalog.pg_current_xact_id())
     RETURNING r.id INTO made;
     PERFORM pg_catalog.pg_notify('shoal', '');
     RETURN made;
@@ -263,9 +270,9 @@ BEGIN
         SELECT r.state, r.error, r.made_in INTO job FROM {requests} r WHERE r.id = wait.id;
         IF NOT FOUND THEN
             RAISE 'there is no job %', id USING ERRCODE = 'no_data_found';
-        ELSIF job.state = 'done' THEN
+        ELSIF job.state = 'done' AND job.error IS NULL THEN
             RETURN;
-        ELSIF job.state = 'failed' THEN
+        ELSIF job.state IN ('done', 'failed') THEN
             RAISE 'job % failed: %', id, job.error;
         ELSIF job.state = 'cancelled' THEN
             RAISE 'job % was cancelled', id;

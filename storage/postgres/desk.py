@@ -45,13 +45,13 @@ class PostgresDesk(Desk):
         self.database.run(f"DROP ROUTINE IF EXISTS {', '.join(map(self._signature, _ROUTINES))}")
 
     def callers(self) -> list[str]:
-        schema = re.escape(str(self.own_name("").schema))
-        return [
-            name
-            for (name,) in self.database.query(
-                "callers", call=rf'\m{schema}"?\."?(cluster|refresh)\M'
-            )
-        ]
+        schema = str(self.own_name("").schema)
+        call = rf'\m{re.escape(schema)}"?\."?(cluster|refresh)\M'
+        return [name for (name,) in self.database.query("callers", call=call, schema=schema)]
+
+    def own_mark(self) -> str:
+        self.database.run("SET CONSTRAINTS ALL IMMEDIATE")
+        return str(self.database.run("SELECT pg_current_xact_id()::text")[0][0])
 
     def open(self) -> None:
         """A stored filter could undo any SET ROLE, so the login itself must be the owner."""

@@ -29,7 +29,11 @@ class SqliteDesk(Desk):
         ]
 
     def open(self) -> None:
-        """There are no roles."""
+        """There are no roles. A request that is not UTF-8 must fail alone."""
+        self.database.connection.text_factory = lambda text: text.decode(errors="replace")
+
+    def own_mark(self) -> None:
+        """There is one writer at a time."""
 
     def wait(self, seconds: float) -> bool:
         """Without WAL a reader holds up writers, so this lets the file rest first."""
