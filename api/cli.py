@@ -71,14 +71,14 @@ for _algorithm in ALGORITHMS.values():
 @shoal.command()
 @flags.database
 @flags.name
-@click.option("--full", is_flag=True, help="Cluster every row again, as every refresh does.")
+@click.option("--full", is_flag=True, help="Cluster every row again, even if it is watched.")
 @click.option("--refit", is_flag=True, help="Fit scales, k and the model afresh.")
 @flags.declared(Resources)
 @flags.common
 def refresh(
     db: str, name: str, store: str | None, catalog_schema: str | None, as_json: bool, **options: Any
 ) -> None:
-    """Run a clustering again on its source as it is now. Clusters keep their ids."""
+    """Bring a clustering up to date with its source. Clusters keep their ids."""
     with console.progress() as progress:
         clustering = flags.connect(db, store, catalog_schema).clustering(name)
         clustering.refresh(progress=progress, **options)
@@ -168,7 +168,9 @@ def show(
         return
     largest = clustering.largest(limit)
     if as_json:
-        console.print_json(clustering.facts() | {"largest": largest})
+        console.print_json(
+            clustering.facts() | {"largest": largest, "watch": clustering.watching()}
+        )
     else:
         console.print_details(clustering, largest)
 

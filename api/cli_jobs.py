@@ -1,4 +1,4 @@
-"""The commands that keep clusterings going: `install`, `worker`, `schedule` and `apply`."""
+"""The commands that keep clusterings going: watches, the worker, schedules and job files."""
 
 from pathlib import Path
 from typing import Any
@@ -7,7 +7,7 @@ import click
 
 from shoal import console, flags
 from shoal.engine.errors import InputError
-from shoal.jobs.definition import Resources
+from shoal.jobs.definition import Resources, Watching
 
 
 @click.command()
@@ -24,13 +24,46 @@ def install(as_json: bool, **where: Any) -> None:
 
 @click.command()
 @flags.database
+@flags.name
+@flags.declared(Watching, Resources)
+@flags.common
+def watch(
+    db: str, name: str, store: str | None, catalog_schema: str | None, as_json: bool, **options: Any
+) -> None:
+    """Capture a clustering's changes, so that a refresh or a worker applies just those."""
+    with console.progress() as progress:
+        clustering = flags.connect(db, store, catalog_schema).clustering(name)
+        found = clustering.watch(progress=progress, **options).watching()
+    if as_json:
+        console.print_json(clustering.facts() | {"watch": found})
+    else:
+        console.print_summary(clustering)
+        console.print_watch(found)
+
+
+@click.command()
+@flags.database
+@flags.name
+@flags.common
+def unwatch(name: str, as_json: bool, **where: Any) -> None:
+    """Stop capturing a clustering's changes. Its result stays."""
+    clustering = flags.connect(**where).clustering(name)
+    clustering.unwatch()
+    if as_json:
+        console.print_json({"name": clustering.name, "watch": None})
+    else:
+        console.say(f"{clustering.name} is not watched.")
+
+
+@click.command()
+@flags.database
 @click.option("--once", is_flag=True, help="Do what is due, and exit.")
 @flags.declared(Resources)
 @flags.common
 def worker(
     db: str, store: str | None, catalog_schema: str | None, as_json: bool, **options: Any
 ) -> None:
-    """Serve requests from SQL, and schedules, until SIGTERM or Ctrl-C."""
+    """Serve watches, requests from SQL and schedules, until SIGTERM or Ctrl-C."""
     counts = flags.connect(db, store, catalog_schema).work(**options)
     if as_json:
         console.print_json(counts)
@@ -74,7 +107,7 @@ def schedule(
 @click.option("--dry-run", is_flag=True, help="Only say what would change.")
 @flags.common
 def apply(file: Path, dry_run: bool, as_json: bool, **where: Any) -> None:
-    """Create or change the indexes, clusterings and schedules that a TOML FILE declares."""
+    """Create or change the indexes, clusterings, watches and schedules in a TOML FILE."""
     with console.progress() as progress:
         steps = flags.connect(**where).apply(file, dry_run=dry_run, progress=progress)
     if as_json:
@@ -87,4 +120,4 @@ def apply(file: Path, dry_run: bool, as_json: bool, **where: Any) -> None:
         console.say(f"{file} declares nothing.")
 
 
-COMMANDS = (install, worker, schedule, apply)
+COMMANDS = (install, watch, unwatch, worker, schedule, apply)

@@ -167,6 +167,8 @@ class Clustering:
     _home: Home = field(repr=False, compare=False)
     _stored_name: str = field(repr=False)
     written: int | None = field(default=None, repr=False)  # rows that --write-column changed
+    changes: int | None = field(default=None, repr=False)  # rows that a watched refresh took in
+    drift: float | None = field(default=None, repr=False)  # of a watched model, since its fit
     k: int | None = field(default=None, repr=False)  # this and the rest: for methods with a k
     scores: list[dict[str, Any]] | None = field(default=None, repr=False)  # of each k tried
     cost: float | None = field(default=None, repr=False)
@@ -195,15 +197,40 @@ class Clustering:
         self, *, full: bool = False, refit: bool = False, memory: int | str | None = None,
         threads: int | None = None, scratch_dir: Any = None, progress: Progress | None = None,
     ) -> Self:  # fmt: skip
-        """Run the stored definition again on the source as it is now. Clusters keep their ids.
+        """Bring the result up to date with its source. Clusters keep their ids.
 
-        Stored means, scales and k are used again, and a model starts from the last one, unless
-        `refit` is set. Every refresh labels every row, with or without `full`.
+        A watched clustering applies just the changes, unless `full` is set. Stored means, scales
+        and k are used again, and a model starts from the last one, unless `refit` is set.
         """
-        from shoal.jobs.run import refresh
+        from shoal.jobs.refresh import refresh
 
         resources = {"memory": memory, "threads": threads, "scratch_dir": scratch_dir}
-        entry = refresh(self._home, self._stored_name, resources, progress, refit=refit)
+        where = self._home, self._stored_name, resources, progress
+        return self._as(refresh(*where, full=full, refit=refit))
+
+    def watch(self, *, progress: Progress | None = None, **options: Any) -> Self:
+        """Capture the source's changes, and refresh. `options` are those of `shoal watch`."""
+        from shoal.jobs.refresh import watch
+
+        return self._as(watch(self._home, self._stored_name, options, progress))
+
+    def unwatch(self) -> None:
+        """Stop capturing changes. The result stays as it is."""
+        from shoal.jobs.watching import set_watch
+
+        set_watch(self._home, self._stored_name, None)
+
+    def watching(self) -> dict[str, Any] | None:
+        """If it is watched: the options, and `how` it is kept current."""
+        from shoal.jobs.watching import facts_of
+
+        return facts_of(self._home, self._stored_name)
+
+    def history(self) -> list[dict[str, Any]]:
+        """Its last runs, oldest first, each with the `events` of its clusters."""
+        return self._home.history(self._stored_name)
+
+    def _as(self, entry: Entry) -> Self:
         vars(self).update(vars(self.of(self._home, entry)))
         return self
 
@@ -211,9 +238,7 @@ class Clustering:
         """Publish other clusters from the stored tree or order, with the options of `shoal cut`."""
         from shoal.jobs.cut import cut
 
-        entry = cut(self._home, self._stored_name, options, progress)
-        vars(self).update(vars(self.of(self._home, entry)))
-        return self
+        return self._as(cut(self._home, self._stored_name, options, progress))
 
     def linkage_matrix(self) -> Any:
         """The tree in SciPy's form. Its leaves are in the order of their nodes."""

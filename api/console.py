@@ -22,6 +22,14 @@ if TYPE_CHECKING:
 
 _PASSWORD = re.compile(r"(://[^/:@\s]*:)\S*(?=@)|(password\s*=\s*)[^&\s]+", re.IGNORECASE)
 _SHOWN_COLUMNS = 12
+_WATCHES = {
+    "changes": "Watched: a refresh, or a worker, applies just the changes.",
+    "reruns": "Watched: a worker clusters it afresh once its table has rested for {debounce:g} s.",
+    "polling": (
+        "Watched, but triggers cannot see all that may change it: each refresh reads the whole "
+        "source, and a worker does so every {interval:g} s."
+    ),
+}
 
 
 def plain(text: str) -> str:
@@ -82,6 +90,11 @@ def print_summary(clustering: "Clustering") -> None:
         f"{c.noise:,} noise{share}, {c.skipped:,} skipped; "
         f"{'exact' if c.exact else 'approximate'}, {c.seconds:.1f} s"
     )
+    if c.mode == "unchanged":
+        say("Unchanged: no write has touched what it clusters.")
+    elif c.mode == "incremental":
+        drift = "" if c.drift is None else f", by a model that has drifted {c.drift:.1%}"
+        say(f"Incremental: took in {count(c.changes or 0, 'changed row')}{drift}.")
     if c.index is not None:
         say(f"Read from the index {c.index}.")
     for name, value in (c.chosen or {}).items():
@@ -102,6 +115,11 @@ def print_summary(clustering: "Clustering") -> None:
         say(f"Changed {c.options['write_column']} in {count(c.written, 'row')} of {c.table}.")
     say(f"  SELECT * FROM {c.sql[1]} ORDER BY size DESC LIMIT 10;")
     say(f"  SELECT * FROM {c.sql[0]} LIMIT 10;")
+
+
+def print_watch(watch: dict[str, Any] | None) -> None:
+    if watch is not None:
+        say(_WATCHES[watch["how"]].format(**watch))
 
 
 def _print_scores(c: "Clustering") -> None:
@@ -195,6 +213,7 @@ def _as_flag(name: str, value: Any) -> str:
 def print_details(clustering: "Clustering", largest: list[dict[str, Any]]) -> None:
     flags = [_as_flag(*option) for option in clustering.options.items()]
     print_summary(clustering)
+    print_watch(clustering.watching())
     say(f"Published {clustering.published} by:")
     say(f"  shoal run {clustering.algorithm} DB {shlex.quote(clustering.table)} {' '.join(flags)}")
     if largest:

@@ -2,7 +2,7 @@
 
 import sys
 
-from benchmarks import dbscan_runs, hierarchy_runs, index_runs, partition_runs, quality
+from benchmarks import dbscan_runs, hierarchy_runs, index_runs, live_runs, partition_runs, quality
 from benchmarks.bench import Bench, print_header
 
 SECTIONS = {
@@ -26,6 +26,9 @@ SECTIONS = {
         hierarchy_runs.trees,
         hierarchy_runs.hierarchy_commands,
         hierarchy_runs.hierarchy_budget,
+        live_runs.live,
+        live_runs.break_even,
+        live_runs.incdbscan,
     )
 }
 

@@ -16,6 +16,7 @@ from shoal.engine.errors import InputError, suggestion
 from shoal.engine.options import distance, metres, option, whole
 
 if TYPE_CHECKING:
+    from shoal.engine.density import Density
     from shoal.engine.features import Space
     from shoal.engine.labels import Labels
     from shoal.engine.metrics import Ball
@@ -46,6 +47,10 @@ class DBSCAN(Algorithm):
     def adds(self) -> tuple[str, ...]:
         return ("core",)
 
+    @property
+    def takes_changes(self) -> bool:
+        return True
+
     def check(self) -> None:
         check_p(self.metric, self.p)
         check_unit("eps", self.eps, self.metric)
@@ -66,11 +71,15 @@ class DBSCAN(Algorithm):
     def label(self, task: "Task") -> "Labels":
         from shoal.engine.dbscan import Dbscan, bytes_per_row
 
+        pages = task.source.pages(bytes_per_row(task.space.axes))
+        run = Dbscan(task.workspace, pages, self.density(task.space), task.in_full)
+        return run.labels(task.source.rows)._replace(reach=(self.eps, self.p))
+
+    def density(self, space: "Space") -> "Density":
+        from shoal.engine.density import Density
+
         assert self.eps is not None
-        space, source = task.space, task.source
-        pages, ball = source.pages(bytes_per_row(space.axes)), space.ball(self.eps, self.p)
-        run = Dbscan(task.workspace, pages, ball, self.min_samples, space.grouped, task.in_full)
-        return run.labels(source.rows)._replace(reach=(self.eps, self.p))
+        return Density(space.ball(self.eps, self.p), self.min_samples, space.grouped)
 
     def on_sample(self, space: "Space", rows: float, weight: float) -> tuple[Self, "Ball | None"]:
         """Widens the ball until, at the least density that is core, it holds a few sampled rows."""

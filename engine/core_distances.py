@@ -12,7 +12,7 @@ import numpy as np
 
 from shoal.engine.access import Rows
 from shoal.engine.arrays import Floats, Ints
-from shoal.engine.dbscan import fixed_weights, unit_weight
+from shoal.engine.density import fixed_weights, unit_weight
 from shoal.engine.disjoint_set import peek
 from shoal.engine.errors import InputError
 from shoal.engine.forest import Forest, Tile, highest, to_row

@@ -11,14 +11,13 @@ times: to solve each tile, to stitch the seams, and to put the labels in source 
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from shoal.engine.access import Neighbours, Pages, Rows, bounds
+from shoal.engine.access import Neighbours, Pages, Rows
 from shoal.engine.arrays import Array, Floats, Ints, Mask
-from shoal.engine.box_tree import BoxTree
-from shoal.engine.cells import neighbours
+from shoal.engine.density import Density, linked
 from shoal.engine.disjoint_set import SpilledSets, joins, number_sets
 from shoal.engine.distinct import first_of_each
 from shoal.engine.halo import Chunk, Halo
@@ -34,14 +33,11 @@ from shoal.engine.labels import (
     part_of,
     with_parts,
 )
-from shoal.engine.metrics import Ball
 from shoal.engine.shuffle import scatter
 from shoal.engine.spill import Spool, Vector, rebatched
 from shoal.engine.workspace import Workspace
 
-_WEIGHT_BITS = 50
 _LEAST_CHUNK = 64
-_MOST_COUNTED_BY_CELLS = 2048  # a tree counts whole nodes at once, which wins beyond this
 _GRAIN = 1 << 18
 
 
@@ -62,9 +58,7 @@ class _Solved(NamedTuple):
 class Dbscan:
     workspace: Workspace
     pages: Pages
-    ball: Ball
-    min_samples: int
-    grouped: bool = False
+    density: Density
     count_locations: bool = False
 
     def labels(self, source_rows: int) -> Labels:
@@ -112,15 +106,13 @@ class Dbscan:
         """Find the tile's core rows for good, and its clusters as if it had no seams."""
         rows = self.pages.read(tile)
         size = len(rows.points)
-        index = self._index(rows, rows.points)
+        index = self.density.index(self.workspace, rows, rows.points)
         is_short = self._lack(tile, rows, index) > 0
         rest, core = index.select(is_short), index.select(~is_short, is_last_use=True)
         order = index.order
         del index
 
-        units = core.cliques()
-        sets = np.arange(units.max(initial=-1) + 1)
-        core.link(core, units, units, sets)
+        units, sets = linked(core)
         solved = _Solved(np.empty(size, np.int64), np.zeros(size, np.int32), number_sets(sets))
         known = order, core.order, units, sets, solved.codes
         self.workspace.split(_label_core, len(core.order), _GRAIN, *known)
@@ -133,17 +125,15 @@ class Dbscan:
 
     def _lack(self, tile: range, rows: Rows, index: Neighbours) -> Ints:
         """How much weight each sorted row's neighbourhood lacks for the row to be core."""
-        need = self.min_samples * (1 if rows.weights is None else unit_weight(self.min_samples))
-        narrow = rows.weights is None and need < 2**30
-        lack: Array = np.full(len(index.order), int(need), np.int32 if narrow else np.int64)
-        index.count(index, self._weights(rows, index), lack)
-        halo = Halo(self.pages, tile, self.ball)
+        lack = self.density.needs(len(index.order), weighted=rows.weights is not None)
+        index.count(index, self.density.weights(rows, index), lack)
+        halo = Halo(self.pages, tile, self.density.ball)
         if halo:
             unsure = index.select((lack > 0) & halo.edge(rows.points)[index.order])
             still = lack[unsure.order]
             for chunk in halo.chunks(chunk_size(rows)) if len(still) else ():
                 other = index.alike(chunk.rows.points)
-                unsure.count(other, self._weights(chunk.rows, other), still)
+                unsure.count(other, self.density.weights(chunk.rows, other), still)
                 if still.max() <= 0:
                     break
             lack[unsure.order] = still
@@ -156,7 +146,7 @@ class Dbscan:
         """
         start = self._start(tile)
         size = int(self.pages.directory.starts[tile.stop]) - start
-        halo = Halo(self.pages, tile, self.ball)
+        halo = Halo(self.pages, tile, self.density.ball)
         if not halo:
             return size
         rows = self.pages.read(tile)
@@ -165,7 +155,7 @@ class Dbscan:
         if not len(edge):
             return size
         points = rows.points[edge]
-        index = self._index(rows, points)
+        index = self.density.index(self.workspace, rows, points)
         seam = _Seam(index, points, own[edge], rows.points, anchors.read(start, size)[edge])
         size_of_chunks = chunk_size(rows)
         del rows, index
@@ -187,33 +177,8 @@ class Dbscan:
         parts[parts > NOISE] = sets.roots(parts[parts > NOISE])
         return np.column_stack([numbers, with_parts(own, parts)])
 
-    def _index(self, tile: Rows, points: Floats) -> Any:
-        """Some or all of a tile's points, ready to meet its halo."""
-        typical_weight = 1 if tile.weights is None else tile.weights.mean()
-        if self.min_samples > _MOST_COUNTED_BY_CELLS * typical_weight:
-            return BoxTree(self.workspace, self.ball, points)
-        box = bounds(tile.points)
-        return neighbours(self.workspace, self.ball, points, box, grouped=self.grouped)
-
     def _start(self, tile: range) -> int:
         return int(self.pages.directory.starts[tile.start])
-
-    def _weights(self, rows: Rows, index: Neighbours) -> Ints:
-        if rows.weights is None:
-            return np.empty(0, np.int64)
-        return fixed_weights(rows.weights[index.order], self.min_samples)
-
-
-def unit_weight(min_samples: int) -> float:
-    return 2.0 ** (_WEIGHT_BITS - min_samples.bit_length())
-
-
-def fixed_weights(weights: Floats, min_samples: int) -> Ints:
-    """Weights in fixed point, so that their sums do not depend on the order.
-
-    They are rounded up, so that ten weights of 0.1 reach 1, and so do 0.7 and 0.3.
-    """
-    return np.ceil(np.minimum(weights, min_samples) * unit_weight(min_samples)).astype(np.int64)
 
 
 def chunk_size(rows: Rows) -> int:

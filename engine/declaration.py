@@ -87,6 +87,11 @@ class Algorithm:
         """Whether it may take its rows from an index, in the index's order."""
         return True
 
+    @property
+    def takes_changes(self) -> bool:
+        """Whether a watched result can be changed in place."""
+        return False
+
     def check(self) -> None:
         """Refuse parameters that do not go together."""
 

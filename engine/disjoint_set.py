@@ -76,9 +76,24 @@ def number_sets(parent: Ints) -> int:
 
 
 @kernel
-def _unite_pairs(parent: Ints, pairs: Ints) -> None:
+def unite_pairs(parent: Ints, pairs: Ints) -> None:
     for i in range(len(pairs)):
         unite(parent, pairs[i, 0], pairs[i, 1])
+
+
+@kernel
+def flatten(parent: Ints) -> None:
+    """Point every member straight at its root."""
+    for member in range(len(parent)):
+        parent[member] = parent[parent[member]]
+
+
+def sets_of(count: int, left: Ints, right: Ints) -> Ints:
+    """The root of each of so many members, once these pairs are united."""
+    parent = np.arange(count)
+    unite_pairs(parent, np.column_stack([left, right]))
+    flatten(parent)
+    return parent
 
 
 def joins(members: Ints, parent: Ints) -> Ints:
@@ -120,7 +135,7 @@ class SpilledSets:
         """Join the sets of each pair."""
         roots, local = np.unique(self.find(pairs.ravel()), return_inverse=True)
         parent = np.arange(len(roots))
-        _unite_pairs(parent, local.reshape(-1, 2))
+        unite_pairs(parent, local.reshape(-1, 2))
         self.attach(roots, roots[parent])
 
     def attach(self, roots: Ints, parents: Ints) -> None:

@@ -14,8 +14,22 @@ _BYTES_PER_DIGEST = 48
 
 def first_of_each(points: Floats) -> Mask:
     """Which rows are the first with their coordinates, bit for bit."""
-    words, codes = points.view(np.int64), np.zeros(len(points), np.int64)
+    return _are_first(_codes(points.view(np.int64)))
+
+
+def numbers_of(words: Ints) -> tuple[Ints, Ints]:
+    """A number from 0 for each distinct row, in the order of their first rows; and those rows."""
+    codes = _codes(words)
+    return codes - 1, np.flatnonzero(_are_first(codes))
+
+
+def _codes(words: Ints) -> Ints:
+    codes = np.zeros(len(words), np.int64)
     _encode(words, np.empty_like(words), _slots(len(words)), 0, 0, codes)
+    return codes
+
+
+def _are_first(codes: Ints) -> Mask:
     return np.diff(np.maximum.accumulate(codes), prepend=0) > 0
 
 

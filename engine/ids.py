@@ -1,6 +1,8 @@
 """The ids that users see: by falling size on a first run, and kept from run to run after that."""
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +16,17 @@ from shoal.engine.workspace import Workspace
 
 _SHARES_KEYS, _PAIRED = 1, 2
 _MOST_ROUNDS = 4
+_NONE = 0, -1
 _TOP = np.int64(2**63 - 1)
+
+
+class Event(NamedTuple):
+    """A split is a new cluster's, from the `other`; a merge is an old one's, into the `other`."""
+
+    event: str
+    cluster: int
+    other: int
+    size: int
 
 
 def position_of(records: Array) -> Floats:
@@ -45,6 +57,7 @@ class Numbering:
         self._ids = Vector(workspace, parts)
         self._new, self._old = Vector(workspace, parts, "u1"), Vector(workspace, next_id, "u1")
         self._ranks: Vector | None = None
+        self._first_new, self._overlaps = next_id, Spool[Ints](workspace)
 
     def pair_by_keys(self, overlaps: Iterable[Ints]) -> None:
         """Pair greedily by most shared keys, given blocks of (old id, part, shared keys)."""
@@ -52,6 +65,7 @@ class Numbering:
         def candidates() -> Iterator[Ints]:
             for block in rebatched(overlaps, self._workspace.batch_rows):
                 old, parts, shared = block.T
+                self._overlaps.append(block)
                 self._old.put(old, np.full(len(old), _SHARES_KEYS))
                 self._new.put(parts, np.full(len(parts), _SHARES_KEYS))
                 yield np.column_stack([_TOP - shared, old, self._rank_of(parts), parts])
@@ -76,6 +90,29 @@ class Numbering:
             self._ids.put(fresh, self.next_id + np.arange(len(fresh)))
             self.next_id += len(fresh)
         return self._ids
+
+    def events(self, old: Iterable[Ints], most: int) -> list[Event]:
+        """After `finish`, what befell the largest clusters, given blocks of (old id, size)."""
+        ended = (block[self._old.take(block[:, 0]) != _PAIRED] for block in old)
+        numbered = (np.column_stack([self._ids.take(r["part"]), r["size"]]) for r in self._records)
+        begun = (block[block[:, 0] >= self._first_new] for block in numbered)
+        largest = np.empty((0, 2), np.int64)
+        for block in chain(ended, begun):
+            largest = np.concatenate([largest, block])
+            largest = largest[np.lexsort([largest[:, 0], -largest[:, 1]])[:most]]
+        partners: dict[int, tuple[int, int]] = {}  # whom each shares most keys with
+        for block in self._overlaps:
+            both = np.column_stack([block[:, 0], self._ids.take(block[:, 1]), block[:, 2]])
+            both = np.concatenate([both, both[:, [1, 0, 2]]])
+            for own, other, shared in both[np.isin(both[:, 0], largest[:, 0])].tolist():
+                partners[own] = min(partners.get(own, (0, 0)), (-shared, other))
+        kinds = ("death", "merge"), ("birth", "split")
+        return [
+            Event(
+                kinds[own >= self._first_new][own in partners], own, partners.get(own, _NONE)[1], n
+            )
+            for own, n in largest.tolist()
+        ]
 
     def _rank_of(self, parts: Ints) -> Ints:
         if self._ranks is None:

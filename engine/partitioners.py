@@ -90,6 +90,10 @@ class Partitioner(Algorithm):
         return ("distance",)
 
     @property
+    def takes_changes(self) -> bool:
+        return not self.has_tree and "representatives" not in self.figures
+
+    @property
     def finds_own_k(self) -> bool:
         """Whether k is only where it starts."""
         return False

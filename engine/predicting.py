@@ -17,6 +17,7 @@ from shoal.engine.labels import NOISE, Labels, code_of
 from shoal.engine.metrics import Ball
 from shoal.engine.models import Finder, Models
 from shoal.engine.row_writer import RowWriter
+from shoal.engine.scores import Scores
 from shoal.engine.shuffle import scatter
 from shoal.engine.spanning import nothing_found, search_tile, side_of
 from shoal.engine.spanning_search import Side
@@ -41,17 +42,29 @@ class Radii(NamedTuple):
         return self.values[np.searchsorted(self.ids, ids)]
 
 
-def by_models(task: Task, models: Models, measures: Sequence[str]) -> Labels:
-    """Rows of a group that has no model are skipped. Codes have the models' own parts."""
-    most = max((len(fitted.model) for fitted in models.fitted), default=1)
+def by_models(
+    task: Task, models: Models, measures: Sequence[str], most: int | None = None,
+    sums: dict[int, Floats] | None = None,
+) -> Labels:  # fmt: skip
+    """Rows of a group that has no model are skipped. Codes have the models' own parts.
+
+    `sums` gets each part's weight, cost and sum of silhouettes.
+    """
+    most = most or max((len(fitted.model) for fitted in models.fitted), default=1)
     writer, finder, unknown = RowWriter(task, measures, most), Finder(models), 0
     for group, rows in each_group(task):
         if (fitted := finder.find(group)) is None:
             unknown += rows.rows
             continue
         model, parts = fitted.predictor()
+        scores = Scores(model)
         for slab, found in writer.assigned(rows, model):
             writer.write(slab.numbers, code_of(parts[found.clusters]), found.measures)
+            if sums is not None:
+                scores.add(found, slab.weights)
+        if sums is not None:
+            figures = np.column_stack([scores.weights, scores.costs, scores.silhouette_sums])
+            sums.update(zip(parts.tolist(), figures, strict=True))
     codes, extras = writer.finish()
     return Labels(codes, 0, measures=extras, facts={"unknown": unknown})
 

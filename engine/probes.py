@@ -70,6 +70,26 @@ def match(metric: Metric, regions: Regions, cells: Cells, probes: Probes, querie
     return parts[0] if len(parts) == 1 else Found.joined(parts)
 
 
+def match_runs(
+    metric: Metric, regions: Regions, probes: Probes, queries: Ints, starts: Ints, ends: Ints
+) -> Found:
+    """`match`, where each of `queries` tries only its own run of the regions."""
+    found = Found.room(int((ends - starts).sum()))
+    return found.chosen(slice(_match_runs(metric, regions, probes, queries, starts, ends, found)))
+
+
+@kernel
+def _match_runs(
+    metric: Metric, regions: Regions, probes: Probes, queries: Ints, starts: Ints, ends: Ints,
+    found: Found,
+) -> int:  # fmt: skip
+    count = 0
+    for place, query in enumerate(queries):
+        for region in range(starts[place], ends[place]):
+            count = _try(metric, regions, region, probes, query, query, found, count)
+    return count
+
+
 @inline
 def _total(metric: Metric, probes: Probes, query: int, regions: Regions, region: int) -> float:
     total = 0.0

@@ -30,7 +30,7 @@ class Scores:
 
     def __init__(self, model: Model) -> None:
         self._model, self._sums = model, np.zeros((len(model), 5))
-        self.rows, self.weights, self.costs, self._silhouettes, self._distances = self._sums.T
+        self.rows, self.weights, self.costs, self.silhouette_sums, self._distances = self._sums.T
 
     def add(self, found: Assigned, weights: Floats) -> None:
         _add(found.clusters, found.own, found.other, found.costs, weights, self._sums)
@@ -43,7 +43,7 @@ class Scores:
     @property
     def silhouettes(self) -> Floats:
         counts = (np.maximum(self.rows, self.weights) > 1) & (np.count_nonzero(self.rows) > 1)
-        return np.where(counts, self._silhouettes, 0) / np.maximum(self.weights, 1e-300)
+        return np.where(counts, self.silhouette_sums, 0) / np.maximum(self.weights, 1e-300)
 
     @property
     def silhouette(self) -> float | None:

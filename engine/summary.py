@@ -22,10 +22,13 @@ _SIZE, _CORE_ROWS, _LOCATIONS, _FIRST_ROW, _GROUP = range(5)
 
 
 def record_type(features: int) -> np.dtype[np.void]:
-    """A cluster's record. Every field is made of 8-byte words."""
+    """A cluster's record. Every field is made of 8-byte words.
+
+    On the globe, `pull` is the weighted sum of its rows' unit vectors.
+    """
     counts = [(name, "i8") for name in ("first_row", "part", "size", "core_rows", "locations")]
     points = [(name, "f8", (features,)) for name in ("least", "centre", "low", "high")]
-    return np.dtype([*counts, ("group", "i8"), *points])
+    return np.dtype([*counts, ("group", "i8"), ("weight", "f8"), ("pull", "f8", (3,)), *points])
 
 
 @dataclass
@@ -75,19 +78,60 @@ def summarise(
         ranges = by_range(workspace, map(_packed, members), 0, labels.parts, span)
         shares = ((start, map(_unpacked, rows)) for start, rows in ranges)
     for start, share in shares:
-        size, summed_axes = min(span, labels.parts - start), space.features + space.on_globe
-        least, low, high = np.zeros((3, size, space.features))
-        first, offsets = np.zeros((2, size, summed_axes))
-        counts = np.zeros((size, 5), np.int64)
-        sums = _Sums(counts, least, low, high, first, offsets, np.zeros(size))
-        for rows in share:
-            summed = unit_vectors(rows.values) if shapes and space.on_globe else rows.values
-            _add(rows, summed, shapes, start, sums)
+        sums = _summed(space, share, start, min(span, labels.parts - start), shapes=shapes)
         step = max(1, workspace.block_bytes // record_type(space.features).itemsize)
         present = np.flatnonzero(sums.counts[:, _SIZE])
         for at in range(0, len(present), step):
             summary.records.append(_records(space, sums, present[at : at + step], start))
     return summary
+
+
+def records_of(space: Space, block: Block, codes: Ints, numbers: Ints, parts: int) -> Array:
+    """The records of a block in which every part has a row. `numbers` name its rows."""
+    rows = _Members(codes, 0, numbers, *_groups_and_weights(block), block.values)
+    return _records(space, _summed(space, [rows], 0, parts, shapes=True), np.arange(parts), 0)
+
+
+def merged(space: Space, records: Array, parts: Ints) -> Array:
+    """A record for each of the distinct `parts`, ascending, from those of its pieces."""
+    order = np.lexsort([*records["least"].T[::-1], parts])
+    records, parts = records[order], parts[order]
+    starts = np.flatnonzero(np.diff(parts, prepend=SKIPPED))
+    whole = records[starts]
+    whole["part"] = parts[starts]
+    for name in ("size", "core_rows", "locations", "weight"):
+        whole[name] = np.add.reduceat(records[name], starts)
+    whole["low"] = np.minimum.reduceat(records["low"], starts)
+    whole["high"] = np.maximum.reduceat(records["high"], starts)
+    centres = records["centre"]
+    if space.on_globe:
+        offsets = np.add.reduceat(records["pull"], starts)
+        first = np.where(whole["weight"][:, None] > 0, 0, unit_vectors(centres[starts]))
+    else:
+        first = centres[starts]
+        gaps = centres - first.repeat(np.diff(starts, append=len(parts)), axis=0)
+        offsets = np.add.reduceat(gaps * records["weight"][:, None], starts)
+    _centre(space, whole, first, offsets)
+    return np.asarray(whole)
+
+
+def _summed(
+    space: Space, members: Iterable[_Members], start: int, size: int, *, shapes: bool
+) -> _Sums:
+    least, low, high = np.zeros((3, size, space.features))
+    first, offsets = np.zeros((2, size, space.features + space.on_globe))
+    sums = _Sums(np.zeros((size, 5), np.int64), least, low, high, first, offsets, np.zeros(size))
+    for rows in members:
+        summed = unit_vectors(rows.values) if shapes and space.on_globe else rows.values
+        _add(rows, summed, shapes, start, sums)
+    return sums
+
+
+def _groups_and_weights(block: Block) -> tuple[Ints, Floats]:
+    return (
+        np.empty(0, np.int64) if block.groups is None else block.groups[:, 0] >> 12,
+        np.empty(0) if block.weights is None else block.weights,
+    )
 
 
 def _members(
@@ -98,11 +142,8 @@ def _members(
         codes = labels.codes.read(start, len(block))
         summary.noise += int(np.count_nonzero(codes < code_of(NOISE + 1)))
         summary.skipped += int(np.count_nonzero(codes < code_of(NOISE)))
-        groups = np.empty(0, np.int64) if block.groups is None else block.groups[:, 0] >> 12
-        weights = np.empty(0) if block.weights is None else block.weights
-        yield _Members(
-            codes, start, np.empty(0, np.int64), groups, weights, space.filled(block.values)
-        )
+        values = space.filled(block.values)
+        yield _Members(codes, start, np.empty(0, np.int64), *_groups_and_weights(block), values)
         start += len(block)
     summary.noise -= summary.skipped
 
@@ -127,14 +168,22 @@ def _records(space: Space, sums: _Sums, present: Ints, start: int) -> Array:
     records["part"] = start + present
     for column, name in enumerate(("size", "core_rows", "locations", "first_row", "group")):
         records[name] = sums.counts[present, column]
-    low, high, weights = sums.low[present], sums.high[present], sums.weights[present, None]
-    centres = sums.first[present] + sums.offsets[present] / np.where(weights > 0, weights, 1)
+    for name in ("least", "low", "high"):
+        records[name] = getattr(sums, name)[present]
+    records["weight"] = sums.weights[present]
+    _centre(space, records, sums.first[present], sums.offsets[present])
+    return records
+
+
+def _centre(space: Space, records: Array, first: Floats, offsets: Floats) -> None:
+    """Fill in centres, from weighted sums of offsets from a first point."""
+    low, high, weights = records["low"], records["high"], records["weight"]
+    centres = first + offsets / np.where(weights > 0, weights, 1)[:, None]
+    records["pull"] = centres * weights[:, None] if space.on_globe else 0
     if space.on_globe:
         centres = np.where(low == high, low, degrees_of(centres))
         centres[:, 0] += 360 * ((centres[:, 0] < 0) & (high[:, 0] > 180))
-    records["least"], records["centre"] = sums.least[present], centres
-    records["low"], records["high"] = low, high
-    return records
+    records["centre"] = centres
 
 
 @kernel

@@ -4,21 +4,25 @@ import json
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from shoal.engine.errors import InputError, suggestion
+from shoal.engine.errors import InputError, ShoalError, suggestion
+from shoal.engine.options import parsed_parts
 from shoal.engine.progress import Progress
-from shoal.jobs import indexes, run, schedules
-from shoal.jobs.definition import Job
+from shoal.jobs import indexes, refresh, run, schedules, watching
+from shoal.jobs.definition import Job, Watching, without_flags
 from shoal.jobs.home import Home
 from shoal.jobs.index_definition import IndexJob
 from shoal.jobs.plan import Plan, make_plan
 from shoal.storage import layout
-from shoal.storage.names import lower
+from shoal.storage.names import Name, lower
+from shoal.storage.requests import target_of
 
 _SECTIONS = ("indexes", "clusterings")
+_OWN_KEYS = ("table", "algorithm", "schedule", "timezone", "watch", "overwrite")
 
 
 @dataclass
@@ -27,6 +31,7 @@ class _Declared:
     overwrite: bool
     cron: str | None
     timezone: str
+    watch: Watching | None
 
 
 def apply(
@@ -48,16 +53,36 @@ def apply(
         with _located(path, "clusterings", name):
             declared[name] = _clustering(options)
 
-    steps = []
-    for name, index_job in index_jobs.items():
-        with _located(path, "indexes", name):
-            steps.append(_step("index", name, indexes.plan(home, index_job).change))
-            if steps[-1]["action"] != "unchanged" and not dry_run:
-                indexes.create(home, index_job, progress)
-    for name, each in declared.items():
-        with _located(path, "clusterings", name):
-            steps += _apply_clustering(home, name, each, progress, dry_run=dry_run)
-    return steps
+    def steps(*, dry_run: bool) -> Iterator[dict[str, str]]:
+        made: set[str] = set()
+        for name, index_job in index_jobs.items():
+            with _located(path, "indexes", name):
+                change = indexes.plan(home, index_job).change
+                if change != "unchanged" and not dry_run:
+                    indexes.create(home, index_job, progress)
+            yield _step("index", name, change)
+        for name, each in declared.items():
+            with _located(path, "clusterings", name):
+                if dry_run and target_of(each.job.table) in made:
+                    yield _step("clustering", name, "after its source")
+                    action = "create"
+                else:
+                    own = list(_apply_clustering(home, name, each, progress, dry_run=dry_run))
+                    action = own[0]["action"]
+                    yield from own
+            if action != "unchanged":
+                made |= {target_of(view.name) for view in layout.view_names(Name(None, name))}
+
+    planned, done = list(steps(dry_run=True)), list[dict[str, str]]()
+    if dry_run:
+        return planned
+    try:
+        done.extend(steps(dry_run=False))  # it keeps those that came before a failure
+    except ShoalError as error:
+        changed = [f"{s['kind']} {s['name']}" for s in done if s["action"] != "unchanged"]
+        applied = f"; applied before it: {', '.join(changed)}" * bool(changed)
+        raise type(error)(f"{error}{applied}") from None
+    return done
 
 
 def _entries(
@@ -84,7 +109,7 @@ def _located(path: Path, section: str, name: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{path}: [{section}.{name}]: {error}") from None
+        raise InputError(f"{path}: [{section}.{name}]: {without_flags(str(error))}") from None
 
 
 def _required(options: dict[str, Any], key: str) -> str:
@@ -95,6 +120,9 @@ def _required(options: dict[str, Any], key: str) -> str:
 
 
 def _clustering(options: dict[str, Any]) -> _Declared:
+    for key in options:
+        if key not in _OWN_KEYS and (meant := get_close_matches(key, _OWN_KEYS, 1, 0.8)):
+            raise InputError(f"there is no key {key!r}; did you mean {meant[0]!r}?")
     table, algorithm = _required(options, "table"), _required(options, "algorithm")
     cron, timezone = options.pop("schedule", None), options.pop("timezone", None)
     if cron is not None:
@@ -102,7 +130,12 @@ def _clustering(options: dict[str, Any]) -> _Declared:
     elif timezone is not None:
         raise InputError("a timezone goes with a schedule")
     overwrite = options.pop("overwrite", False) is True
-    return _Declared(Job.of(table, algorithm, options), overwrite, cron, timezone or "UTC")
+    asked, watch = options.pop("watch", False), None
+    if not isinstance(asked, bool | dict):
+        raise InputError("watch must be true, false, or its options, such as {drift = 0.2}")
+    if asked is not False:
+        (watch,) = parsed_parts([Watching], {} if asked is True else asked)
+    return _Declared(Job.of(table, algorithm, options), overwrite, cron, timezone or "UTC", watch)
 
 
 def _apply_clustering(
@@ -114,9 +147,20 @@ def _apply_clustering(
     if previous and previous.definition == wanted and _is_whole(home, plan):
         action = "unchanged"
     old = previous and schedules.schedule_of(home, plan.name.sql)
+    watched = watching.facts_of(home, plan.name.sql) if previous else None
     if action != "unchanged" and not dry_run:
         run.run(home, declared.job, progress, overwrite=declared.overwrite)
     yield _step("clustering", name, action)
+    if watched or declared.watch:
+        wanted = asdict(declared.watch) if declared.watch else None
+        action = "remove" if wanted is None else "create" if watched is None else "replace"
+        if watched and wanted and wanted.items() <= watched.items():
+            action = "unchanged"
+        elif wanted and not dry_run:
+            refresh.watch(home, plan.name.sql, wanted, progress)
+        elif not dry_run:
+            watching.set_watch(home, plan.name.sql, None)
+        yield _step("watch", name, action)
     if old is None and declared.cron is None:
         return
     action = "remove" if declared.cron is None else "create" if old is None else "replace"

@@ -1,5 +1,6 @@
 """A job: what to cluster and how. Flags, Python calls and the catalog all lead to one of these."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
@@ -7,6 +8,7 @@ from shoal.engine.algorithms import algorithm_named
 from shoal.engine.declaration import GREAT_CIRCLE, Algorithm
 from shoal.engine.errors import InputError
 from shoal.engine.options import (
+    at_least,
     changed_values,
     choice,
     distance,
@@ -19,6 +21,8 @@ from shoal.engine.options import (
     text,
     whole,
 )
+
+KEPT_RUNS = 1000
 
 
 @dataclass(kw_only=True)
@@ -157,6 +161,29 @@ class Resources:
     )
 
 
+@dataclass(kw_only=True)
+class Watching:
+    """How a watched clustering is kept current."""
+
+    drift: float = option(
+        0.1, at_least(0), "SHARE",
+        "Fit a model again once this share of its rows, or of its cost, has changed.",
+    )  # fmt: skip
+    debounce: float = option(
+        2.0,
+        at_least(0),
+        "SECONDS",
+        "How long a table must rest before a worker clusters it afresh.",
+    )
+    interval: float = option(
+        60.0,
+        at_least(1),
+        "SECONDS",
+        "How often a worker reads a source whose changes are not logged.",
+    )
+    history: int = option(KEPT_RUNS, whole(1, 100_000), "N", "How many runs the history keeps.")
+
+
 @dataclass
 class Job:
     table: str
@@ -180,6 +207,21 @@ class Job:
     def options(self) -> dict[str, Any]:
         """The options that differ from their defaults. `Job.of` takes them back."""
         return changed_values(self.algorithm, self.data, self.resources)
+
+
+def given(options: dict[str, Any] | None) -> dict[str, Any]:
+    return {name: value for name, value in (options or {}).items() if value is not None}
+
+
+def without_flags(message: str) -> str:
+    """For options that were given as JSON or TOML. Quoted text is the user's own."""
+
+    def spelled(found: re.Match[str]) -> str:
+        return found[0] if found[1] is None else found[1].replace("-", "_")
+
+    return re.sub(
+        r"(?<!\w)'[^']*'|(?<!\S)--(?!store|catalog|refit)([a-z]+(?:-[a-z]+)*)", spelled, message
+    )
 
 
 def check_table(table: object) -> str:

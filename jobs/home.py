@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from shoal.engine.errors import InputError
 from shoal.storage import views
 from shoal.storage.address import Address, address_of
+from shoal.storage.captures import Captures
 from shoal.storage.catalog import Catalog, Entry
+from shoal.storage.history import History
 
 
 @dataclass
@@ -24,6 +26,15 @@ class Home:
         return Home(
             self.source, address if is_apart else None, catalog_schema or self.catalog_schema
         )
+
+    def interruptible(self) -> "Home":
+        """The same, with connections that `interrupt` tells from any others."""
+        return replace(self, source=self.source.apart(), store=self.store and self.store.apart())
+
+    def interrupt(self) -> None:
+        """From any thread, fail the statements that are under way."""
+        for address in filter(None, (self.source, self.store)):
+            address.interrupt()
 
     @contextmanager
     def idle_catalog(self) -> Iterator[Catalog]:
@@ -77,10 +88,15 @@ class Home:
         with self.catalog(writes=False) as catalog:
             return views.largest_clusters(catalog, catalog.named(typed), limit)
 
+    def history(self, typed: str) -> list[dict[str, Any]]:
+        with self.catalog(writes=False) as catalog:
+            return History(catalog).runs(catalog.named(typed).name)
+
     def drop(self, typed: str) -> None:
         with self.catalog(writes=True) as catalog:
             catalog.lock(catalog.named(typed).name)
             views.drop(catalog, [catalog.named(typed)])
+            Captures(catalog).tidy()
 
     def uninstall(self) -> list[Entry]:
         """Remove every clustering and index, and the catalog. Returns the clusterings."""

@@ -17,6 +17,7 @@ from shoal.jobs.index_definition import IndexJob
 from shoal.jobs.plan import exactly, select
 from shoal.storage.captures import Captures, Following
 from shoal.storage.catalog import Catalog, IndexEntry
+from shoal.storage.change_log import NeedsRebuild
 from shoal.storage.database import PATIENCE, Database
 from shoal.storage.extract import Extract
 from shoal.storage.index import upkeep
@@ -212,7 +213,7 @@ class _Upkeep:
         with suppress(Busy):  # the table is in use, so do without triggers until the next time
             following = self.follow(selection, 1)
         if following is not None and not is_damaged:
-            with suppress(upkeep.NeedsRebuild, InputError):  # building gives the clearest error
+            with suppress(NeedsRebuild, InputError):  # building gives the clearest error
                 return self._apply(entry.definition, selection)
         new = self.rebuild(
             entry.definition, selection, following, is_new=False, verify=not is_damaged
@@ -288,7 +289,7 @@ class _Upkeep:
             if count == 0:
                 return "current"
             if count is None or not upkeep.is_worth_applying(state, count):
-                raise upkeep.NeedsRebuild
+                raise NeedsRebuild
             self.workspace.progress.stage("Applying changes", count)
             log = captures.log(entry.state["following"][0])
             entry.state = asdict(

@@ -29,6 +29,12 @@ class Plan:
     index: str | None = None  # a stored one that has the rows
     label_column: LabelColumn | None = None
     overwrites_column: bool = False  # the user has let Shoal fill a column of their own
+    is_watched: bool = False
+
+    def takes_changes(self, is_steady: bool) -> bool:
+        """Whether a watched result will be changed in place, given what its log can tell."""
+        is_sampled = self.job.data.sample and not isinstance(self.job.algorithm, Partitioner)
+        return is_steady and self.job.algorithm.takes_changes and not is_sampled
 
     def definition(self, home: Home) -> dict[str, Any]:
         """What the catalog keeps."""
@@ -58,6 +64,7 @@ def make_plan(home: Home, job: Job, *, overwrite: bool) -> Plan:
         dialect = store.dialect if home.store else None
         plan = Plan(job, name, selection, logged, dialect, catalog.entry(name))
         plan.index = matching_index(catalog, plan, home)
+        plan.is_watched = catalog.watches.get(name.sql) is not None
         has_result = home.store is None and views.shows_key(catalog, plan.previous, selection.key)
 
     if job.data.write_column is not None:

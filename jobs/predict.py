@@ -28,6 +28,7 @@ from shoal.storage.arrays import in_order, read_array
 from shoal.storage.catalog import Entry
 from shoal.storage.database import Database
 from shoal.storage.extract import Extract
+from shoal.storage.live.anchors import read_anchors
 from shoal.storage.model_table import StoredModel, read_model
 from shoal.storage.predictions import PredictionTable
 from shoal.storage.sources import LooseRows
@@ -51,14 +52,23 @@ class Predictor:
             with home.catalog(writes=False) as catalog:
                 entry = catalog.named(typed)
                 if stored := read_model(workspace, catalog, entry.result, whole=whole):
-                    break
+                    if not (stored.head["reach"] and stored.head.get("ledger")):
+                        break
+                    catalog.database.lock(str(entry.name), shared=True)
+                    if catalog.named(typed).result == entry.result:
+                        anchors = read_anchors(catalog, entry.result, _space(stored), stored.head)
+                        stored.anchors.extend(anchors)
+                        break
+                    stored = None
+        return cls.of(entry, stored)
+
+    @classmethod
+    def of(cls, entry: Entry, stored: StoredModel | None) -> "Predictor":
         if entry.facts["rows"] == entry.facts["skipped"]:
             raise InputError(f"{entry.name} was made from no rows; refresh it when there are some")
         if stored is None:
             raise InputError(f"{entry.name} has no stored model; refresh it first")
-        known = stored.head["space"]
-        space = Space(**known | {"fit": Fit(**known["fit"]), "logged": tuple(known["logged"])})
-        return cls(entry, job_of(entry), space, stored)
+        return cls(entry, job_of(entry), _space(stored), stored)
 
     def label(
         self, workspace: Workspace, source: LooseRows, blocks: Iterable[Block], shown: Sequence[str]
@@ -103,6 +113,11 @@ class Predictor:
         selection = select(source, table, data)
         source.check_same_groups(selection.groups)
         return reading.as_fitted(selection, self.space.fit, self.entry.basis.widths)
+
+
+def _space(stored: StoredModel) -> Space:
+    known = stored.head["space"]
+    return Space(**known | {"fit": Fit(**known["fit"]), "logged": tuple(known["logged"])})
 
 
 def job_of(entry: Entry) -> Job:

@@ -4,25 +4,36 @@ import logging
 import secrets
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from shoal.engine.algorithms import DBSCAN
 from shoal.engine.errors import ShoalError
 from shoal.engine.features import Space
-from shoal.engine.ids import Numbering
+from shoal.engine.ids import Event, Numbering
 from shoal.engine.labels import Labels
 from shoal.engine.spill import Vector
 from shoal.engine.summary import Summary, summarise
 from shoal.engine.workspace import Workspace
 from shoal.jobs import advice
+from shoal.jobs.column import after_publishing, write_column
+from shoal.jobs.definition import KEPT_RUNS
 from shoal.jobs.home import Home
 from shoal.jobs.plan import Plan
+from shoal.jobs.watching import Fitted, Tracking, Watched
 from shoal.storage import layout, views
+from shoal.storage.captures import Captures
 from shoal.storage.catalog import Catalog, Entry
+from shoal.storage.database import Database
 from shoal.storage.extract import Extract
+from shoal.storage.history import EVENTS_PER_RUN, History
+from shoal.storage.label_column import LabelColumn
 from shoal.storage.model_table import write_model
 from shoal.storage.result_tables import ResultWriter
+
+if TYPE_CHECKING:
+    from shoal.storage.live.build import LedgerBuilder
 
 
 @dataclass
@@ -35,6 +46,7 @@ class Publisher:
     may_replace: Callable[[Entry | None], bool]  # of whatever has the name by now
     overwrite: bool = False
     then: Callable[[Catalog, Entry], None] | None = None  # the last step of the transaction
+    tracking: Tracking | None = None  # of a watched clustering, as its source was about to be read
 
     def publish(self, extract: Extract, space: Space, labels: Labels, *, is_new_fit: bool) -> Entry:
         self.workspace.progress.stage("Summarising")
@@ -42,12 +54,74 @@ class Publisher:
         summary.skipped += extract.absent
         facts = self._facts(extract, space, summary, labels)
         fit = asdict(space.fit) if extract.rows > summary.skipped or not is_new_fit else None
+        self._token = secrets.token_hex(6)
+        self._ledger = self._build_ledger(extract, space, labels, summary)
         with self.home.catalog(writes=True) as catalog:
             entry, ids = self._publish(catalog, extract, space, labels, summary, fit, facts)
             if self.then is not None:
                 self.then(catalog, entry)
-        if self.plan.label_column is not None:
-            entry.facts["written"] = self._write_column(extract, labels, ids)
+        return self._finish(
+            entry,
+            lambda source, column: column.fill_from_run(
+                self.workspace, source, extract, labels, ids
+            ),
+        )
+
+    def keep(self) -> Entry | None:
+        """The published result, if its watch shows that it was made from just the same rows."""
+        with self.home.catalog(writes=True) as catalog:
+            catalog.lock(self.plan.name)
+            entry, watched = catalog.entry(self.plan.name), Watched.of(catalog, self.plan.name)
+            if not (entry and watched and self.tracking and self.may_replace(entry)):
+                return None
+            known = watched.tracking.result, watched.tracking.digest
+            if known != (entry.result, self.tracking.digest) or not views.are_whole(catalog, entry):
+                return None
+            self._track(catalog, watched, entry)
+            entry.facts |= {"mode": "unchanged", "changes": 0}
+            if self.then is not None:
+                self.then(catalog, entry)
+        return self._finish(entry, None)
+
+    def _build_ledger(
+        self, extract: Extract, space: Space, labels: Labels, summary: Summary
+    ) -> "LedgerBuilder | None":
+        tracking, algorithm = self.tracking, self.plan.job.algorithm.with_chosen(space.fit.chosen)
+        if not (tracking and self.plan.takes_changes(tracking.is_steady)):
+            return None
+        if extract.rows == summary.skipped or getattr(algorithm, "eps", 0) is None:
+            return None
+        from shoal.storage.live.build import LedgerBuilder
+
+        density = algorithm.density(space) if isinstance(algorithm, DBSCAN) else None
+        builder = LedgerBuilder(self.workspace, self._token, extract, space, labels, density)
+        tracking.ledger = asdict(builder.state)
+        if labels.measures is not None:
+            weight = sum(float(block["weight"].sum()) for block in summary.records)
+            most = labels.measures.values.dtype.shape[0] - 1
+            tracking.fitted = asdict(Fitted(extract.rows, labels.facts["cost"], most, weight))
+        return builder
+
+    def _track(self, catalog: Catalog, watched: Watched, entry: Entry) -> None:
+        assert self.tracking is not None
+        unwritten = self.plan.label_column is not None
+        watched.tracking = replace(self.tracking, result=entry.result, unwritten=unwritten)
+        watched.save(catalog)
+        Captures(catalog).tidy()
+
+    def _finish(
+        self, entry: Entry, from_run: Callable[[Database, LabelColumn], int] | None
+    ) -> Entry:
+        """`from_run` writes the column of a source in another database."""
+        if (column := self.plan.label_column) is not None:
+            self.workspace.progress.stage("Writing the column")
+            with after_publishing(column):
+                if self.home.store is None:
+                    with self.home.idle_catalog() as catalog:
+                        entry.facts["written"] = write_column(catalog, column)
+                elif from_run is not None:
+                    with self.home.source.open() as source:
+                        entry.facts["written"] = from_run(source, column)
         entry.facts["seconds"] = self._seconds
         for warning in entry.facts["warnings"]:
             logging.getLogger("shoal").warning("%s", warning)
@@ -63,6 +137,7 @@ class Publisher:
         return {
             "definition": self.definition, "space": asdict(space), "selection": shape,
             "text_groups": extract.text_groups,
+            "ledger": asdict(self._ledger.state) if self._ledger else None,
         }  # fmt: skip
 
     def _facts(
@@ -105,21 +180,26 @@ class Publisher:
             catalog, name, labels.tree is not None, overwrite=self.overwrite
         )
 
-        token = secrets.token_hex(6)
-        tables = layout.Tables.of_result(catalog, token)
-        writer = ResultWriter(self.workspace, catalog.database, extract, tables, labels)
+        token, ledger = self._token, self._ledger
+        tables, places = layout.Tables.of_result(catalog, token), ledger.columns if ledger else {}
+        writer = ResultWriter(self.workspace, catalog.database, extract, tables, labels, places)
         writer.write_labels()
         basis, next_id = (previous.basis, previous.next_id) if previous else (None, 0)
         numbering = Numbering(self.workspace, summary.records, labels.parts, next_id)
-        if basis is not None and summary.records.rows:
-            writer.pair(numbering, basis, layout.Tables.of_result(catalog, basis.result))
+        old = layout.Tables.of_result(catalog, basis.result) if basis else None
+        if basis and old and summary.records.rows:
+            writer.pair(numbering, basis, old)
         ids = numbering.finish()
         writer.write_clusters(summary.records, ids)
         writer.write_tree(ids)
-        write_model(self.workspace, catalog, token, head, labels, ids, extract)
-        selects = layout.selects(catalog.database, extract, tables, labels)
+        write_model(self.workspace, catalog, token, head, labels, ids, () if ledger else extract)
+        if ledger is not None:
+            ledger.publish(catalog.database, tables, summary.records, ids)
+        selects = layout.selects(catalog.database, extract, tables, labels, is_live=bool(ledger))
+        events = []
         if extract.rows > summary.skipped:  # an empty source may be in the middle of a reload
             basis = writer.basis(token)
+            events = numbering.events(writer.sizes(old) if old else (), EVENTS_PER_RUN)
 
         facts |= {
             "sql": [catalog.for_people(view) for view in layout.view_names(name)[: len(selects)]],
@@ -128,32 +208,33 @@ class Publisher:
         }
         entry = Entry(name, self.definition, fit, token, basis, numbering.next_id, facts)
         catalog.save(entry)
-        views.swap(
-            catalog,
-            name,
-            selects,
-            replaced,
-            previous,
-            entry.results,
-        )
+        self._record(catalog, entry, previous, events)
+        if (
+            labels.models
+            and entry.facts["clusters"]
+            and catalog.desk.has_routines
+            and not self.home.store
+        ):
+            self._add_scorer(catalog, entry)
+        views.swap(catalog, name, selects, replaced, previous, entry.results)
         return entry, ids
 
-    def _write_column(self, extract: Extract, labels: Labels, ids: Vector) -> int:
-        column = self.plan.label_column
-        assert column is not None
-        halfway = f"{self.plan.name} is published, but column {column.name!r} is unchanged"
-        self.workspace.progress.stage("Writing the column")
-        try:
-            if self.home.store is None:
-                with self.home.idle_catalog() as catalog:
-                    return column.fill_from_view(catalog)
-            with self.home.source.open() as source:
-                return column.fill_from_run(self.workspace, source, extract, labels, ids)
-        except ShoalError as error:
-            raise ShoalError(f"{halfway}: {error}") from error
-        except KeyboardInterrupt:
-            logging.getLogger("shoal").warning("%s.", halfway)
-            raise
+    def _record(
+        self, catalog: Catalog, entry: Entry, previous: Entry | None, events: list[Event]
+    ) -> None:
+        """In the history, and in any watch."""
+        watched = Watched.of(catalog, entry.name)
+        History(catalog).add(entry, events, watched.options.history if watched else KEPT_RUNS)
+        is_cut = watched and previous and watched.tracking.result == previous.result
+        if watched and entry.facts["mode"] == "cut" and is_cut:
+            self.tracking = watched.tracking
+        if watched and self.tracking:
+            self._track(catalog, watched, entry)
+
+    def _add_scorer(self, catalog: Catalog, entry: Entry) -> None:
+        from shoal.jobs.scoring import add_scorer
+
+        add_scorer(self.workspace, catalog, entry, self.plan.selection)
 
     @property
     def _seconds(self) -> float:

@@ -3,7 +3,6 @@
 import json
 import logging
 import time
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -14,18 +13,17 @@ from shoal.engine.partitioners import Partitioner
 from shoal.engine.progress import Progress
 from shoal.engine.task import Task
 from shoal.engine.workspace import Workspace
-from shoal.jobs import reading
-from shoal.jobs.definition import Job
+from shoal.jobs import reading, watching
+from shoal.jobs.definition import Job, given
 from shoal.jobs.home import Home
 from shoal.jobs.plan import Plan, make_plan, matching_index
 from shoal.jobs.publish import Publisher
-from shoal.storage.catalog import Catalog, Entry
+from shoal.jobs.refresh import Then
+from shoal.storage.catalog import Entry
 from shoal.storage.extract import Extract
 from shoal.storage.model_table import read_model
 from shoal.storage.names import quote
 from shoal.storage.page_format import DamagedPage
-
-Then = Callable[[Catalog, Entry], None] | None
 
 
 def run(
@@ -35,7 +33,7 @@ def run(
     """Cluster a table, and publish the result. `resources` override its own, for this run only."""
     started, plan = time.perf_counter(), make_plan(home, job, overwrite=overwrite)
     definition = plan.definition(home)
-    plan.job = Job.of(plan.job.table, job.algorithm.name, plan.job.options | _given(resources))
+    plan.job = Job.of(plan.job.table, job.algorithm.name, plan.job.options | given(resources))
     with Workspace(**asdict(plan.job.resources), progress=progress) as workspace:
         publisher = Publisher(
             home, plan, workspace, started, definition, lambda _: True, overwrite, then
@@ -43,14 +41,14 @@ def run(
         return _Run(home, plan, workspace, definition).execute(publisher, refit=True)
 
 
-def refresh(
-    home: Home, typed: str, resources: dict[str, Any], progress: Progress | None, *, refit: bool,
-    then: Then = None,
+def rerun(
+    home: Home, typed: str, resources: dict[str, Any], progress: Progress | None, started: float, *,
+    full: bool, refit: bool, then: Then,
 ) -> Entry:  # fmt: skip
-    """Run a stored definition again, likewise."""
-    started, stored = time.perf_counter(), home.entry(typed).definition
+    """Run a stored definition again, likewise. Unless `full`, a watch may show that it need not."""
+    stored = home.entry(typed).definition
     home.check_source(repr(typed), stored["source"])
-    job = Job.of(stored["table"], stored["algorithm"], stored["options"] | _given(resources))
+    job = Job.of(stored["table"], stored["algorithm"], stored["options"] | given(resources))
     plan = make_plan(home, job, overwrite=False)
 
     def is_unchanged(now: Entry | None) -> bool:
@@ -58,11 +56,9 @@ def refresh(
 
     with Workspace(**asdict(job.resources), progress=progress) as workspace:
         publisher = Publisher(home, plan, workspace, started, stored, is_unchanged, False, then)
-        return _Run(home, plan, workspace, stored).execute(publisher, refit=refit)
-
-
-def _given(resources: dict[str, Any] | None) -> dict[str, Any]:
-    return {name: value for name, value in (resources or {}).items() if value is not None}
+        return _Run(home, plan, workspace, stored).execute(
+            publisher, refit=refit, full=full or refit
+        )
 
 
 @dataclass
@@ -72,8 +68,17 @@ class _Run:
     workspace: Workspace
     definition: dict[str, Any]
 
-    def execute(self, publisher: Publisher, *, refit: bool) -> Entry:
-        job, extract = self.plan.job, self._from_index() or self._read(refit=refit)
+    def execute(self, publisher: Publisher, *, refit: bool, full: bool = True) -> Entry:
+        plan, job = self.plan, self.plan.job
+        tracking = watching.begin(self.home, plan.name, plan.selection) if plan.is_watched else None
+        has_ledger = tracking is not None and plan.takes_changes(tracking.is_steady)
+        publisher.tracking, plan.index = tracking, None if has_ledger else plan.index
+        extract = self._from_index() or self._read(refit=refit)
+        if tracking and not (has_ledger or plan.index):
+            tracking.digest = extract.digest()
+            may_keep = not full and not (self.home.store and plan.label_column)
+            if may_keep and (entry := publisher.keep()):
+                return entry
         space, is_new_fit = self._space(extract, refit=refit)
         task = Task(
             self.workspace, space, extract.source(space), job.data.seed, job.data.sample,

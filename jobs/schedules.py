@@ -12,6 +12,11 @@ from shoal.jobs.home import Home
 from shoal.storage.catalog import Catalog, Schedule
 from shoal.storage.requests import Requests
 
+_NAMED = {
+    "@hourly": "0 * * * *", "@daily": "0 0 * * *", "@midnight": "0 0 * * *", "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *", "@yearly": "0 0 1 1 *", "@annually": "0 0 1 1 *",
+}  # fmt: skip
+
 
 def next_run(cron: Any, timezone: Any, after: float) -> int:
     """As in Debian's cron, a fixed time that a clock change skips or repeats still runs once."""
@@ -21,7 +26,10 @@ def next_run(cron: Any, timezone: Any, after: float) -> int:
         hint = suggestion(str(timezone), available_timezones())
         raise InputError(f"there is no time zone {brief(timezone)}{hint}") from None
     try:
-        moments = (m.timestamp() for m in CronSim(str(cron), datetime.fromtimestamp(after, zone)))
+        moments = (
+            m.timestamp()
+            for m in CronSim(_NAMED.get(str(cron), str(cron)), datetime.fromtimestamp(after, zone))
+        )
         return int(next(moment for moment in moments if moment > after))
     except (CronSimError, StopIteration) as error:
         cause = str(error).lower() or "it never comes"

@@ -6,6 +6,7 @@ cluster: its id, its group, and its parameters.
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import count
 from typing import Any
 
@@ -16,16 +17,20 @@ from shoal.engine.errors import InputError
 from shoal.engine.models import Mixture, Model
 from shoal.engine.tree_models import Representatives, Splits
 from shoal.engine.workspace import Workspace
+from shoal.jobs import reading
 from shoal.jobs.definition import Target
 from shoal.jobs.home import Home
 from shoal.jobs.predict import Predictor
 from shoal.storage import views
+from shoal.storage.catalog import Catalog, Entry
 from shoal.storage.database import Database
+from shoal.storage.model_table import read_model
 from shoal.storage.names import quote
 from shoal.storage.tables import Selection
 
 _MOST_COLUMNS = 1500  # PostgreSQL takes 1,664 in a list
 _MOST_VALUES = 200_000
+_MOST_SCORED = 20_000  # values, of a model that every run also writes as a function
 
 
 def expression(home: Home, typed: str) -> str:
@@ -42,6 +47,20 @@ def expression(home: Home, typed: str) -> str:
         with home.source.open() as source, source.transaction(writes=False):
             selection = predictor.selection(source, predictor.job.table, Target())
             return _Writer(source, predictor, selection, shown).sql()
+
+
+def add_scorer(workspace: Workspace, catalog: Catalog, entry: Entry, selection: Selection) -> None:
+    """For `shoal.predict`, if the model of a result that is being published is small enough."""
+    assert entry.basis is not None
+    if entry.facts["clusters"] * sum(entry.basis.widths) > _MOST_SCORED:
+        return
+    with suppress(InputError):
+        predictor = Predictor.of(entry, read_model(workspace, catalog, entry.result))
+        catalog.database.check_same_groups(selection.groups)
+        selection = reading.as_fitted(selection, predictor.space.fit, entry.basis.widths)
+        sql = _Writer(catalog.database, predictor, selection, views.as_stored(catalog, entry)).sql()
+        columns = list(dict.fromkeys(selection.features + selection.groups))
+        catalog.desk.add_scorer(entry.result, columns, len(selection.features), sql)
 
 
 class _Writer:

@@ -1,4 +1,4 @@
-"""A worker: it runs a catalog's requests one at a time, and turns its schedules into requests."""
+"""A worker: it runs requests one at a time, and makes them for watches and schedules."""
 
 import json
 import logging
@@ -12,17 +12,19 @@ from typing import Any
 
 from shoal.engine.errors import InputError, ShoalError
 from shoal.engine.progress import Progress
-from shoal.jobs import run
-from shoal.jobs.definition import Job
+from shoal.jobs import refresh, run
+from shoal.jobs.definition import Job, without_flags
 from shoal.jobs.home import Home
+from shoal.jobs.lookout import Lookout
 from shoal.jobs.schedules import request_due
 from shoal.storage.catalog import Catalog, Entry
 from shoal.storage.desk import Desk
-from shoal.storage.requests import Request, Requests
+from shoal.storage.requests import Request, Requests, target_of
 
 MOST_ATTEMPTS = 5
 
 _LOOK_SECONDS = 1.0  # for dead workers' jobs, and for changed schedules
+_IDLE_RATIO = 3  # to the time that a look at many watches takes
 _REPORT_SECONDS = 0.5
 _MOST_BACKOFF = 30.0
 _log = logging.getLogger("shoal")
@@ -53,30 +55,36 @@ class Worker:
                 time.sleep(pause)
 
     def _serve(self, catalog: Catalog, desk: Desk, *, once: bool) -> None:
+        """With `once`, watches are looked at only once, or a busy table would keep it for ever."""
+        lookout, looks = Lookout(is_hasty=once), True
         while True:
+            began = time.time()
             with catalog.transaction(writes=False):
                 if not catalog.is_installed():
                     raise InputError("Shoal was uninstalled from this database")
                 waiting = Requests(catalog).waiting()
                 scheduled = min((each.due for each in catalog.schedules.all()), default=math.inf)
-            if scheduled <= (now := time.time()):
+                watches = lookout.dues(catalog, began) if looks else {}
+            now, looks = time.time(), not once
+            firsts = {request.target: (request, due) for request, due in reversed(waiting)}
+            idle = {name: due for name, due in watches.items() if target_of(name) not in firsts}
+            if min([scheduled, *idle.values()]) <= now:
                 with catalog.transaction(writes=True):
                     request_due(catalog, now)
+                    for name in (name for name, due in idle.items() if due <= now):
+                        lookout.asked(name, now)
+                        Requests(catalog).add_refresh(name, unless_open=True)
                 continue
-            firsts = {request.target: (request, due) for request, due in reversed(waiting)}
             ready = sorted(request for request, due in firsts.values() if due <= now)
             if any(self._try(catalog, desk, request) for request in ready):
                 continue
             if once:
                 return
-            wake = min(
-                [
-                    scheduled,
-                    *(max(due, now + _LOOK_SECONDS * (due <= now)) for _, due in firsts.values()),
-                ]
-            )
-            while (
-                not desk.wait(min(max(wake - time.time(), 0), _LOOK_SECONDS)) and time.time() < wake
+            retries = (max(due, now + _LOOK_SECONDS * (due <= now)) for _, due in firsts.values())
+            wake = min([scheduled, *idle.values(), *retries])
+            time.sleep(min(_IDLE_RATIO * (now - began), _LOOK_SECONDS) if len(watches) > 4 else 0)
+            while time.time() < wake and not desk.wait(
+                min(wake - time.time(), _LOOK_SECONDS), for_writes=bool(watches)
             ):
                 pass
 
@@ -105,34 +113,43 @@ class Worker:
             raise InputError(f"its worker stopped {MOST_ATTEMPTS} times")
 
         def published(catalog: Catalog, entry: Entry) -> None:
-            """In the publishing transaction, so a job is published exactly when it is done."""
+            """In the publishing transaction, so that a job is published once."""
+            state = "running" if "write_column" in entry.definition["options"] else "done"
             result = json.dumps({"name": entry.name.name, **entry.facts})
-            if not Requests(catalog).settle(request, "done", error=None, result=result):
+            if not Requests(catalog).settle(request, state, error=None, result=result):
                 raise ShoalError("the job was cancelled")
 
-        with _Reporter(self.home, request) as progress:
-            if (
-                request.source is None
-                and request.name
-                and not (request.algorithm or request.options)
+        home = self.home.interruptible()
+        with _Reporter(self.home, request, home) as progress:
+            if request.result is not None:  # only its column was left to write
+                entry = refresh.finish(
+                    home, json.loads(request.result)["sql"][0], self.resources, progress
+                )
+            elif (
+                request.name
+                and (request.source, request.algorithm, request.options or None) == (None,) * 3
             ):
-                entry = run.refresh(
-                    self.home, request.name, self.resources, progress, refit=False, then=published
+                entry = refresh.refresh(
+                    home, request.name, self.resources, progress, then=published
                 )
             else:
                 job, overwrite = self._job(request)
                 entry = run.run(
-                    self.home,
+                    home,
                     job,
                     progress,
                     overwrite=overwrite,
                     resources=self.resources,
                     then=published,
                 )
+        if "write_column" in entry.definition["options"]:
+            with self.home.catalog(writes=True) as catalog:
+                Requests(catalog).settle(request, "done", error=None)
         self.counts["done"] += 1
         _log.warning(
-            "Job %d is done: %s, in %.1f s.", request.id, entry.name, entry.facts["seconds"]
-        )
+            "Job %d is done: %s, %s, in %.2f s.", request.id, entry.name, entry.facts["mode"],
+            entry.facts["seconds"],
+        )  # fmt: skip
 
     def _job(self, request: Request) -> tuple[Job, bool]:
         """A request never names a place on the worker's machine, or another database."""
@@ -154,7 +171,7 @@ class Worker:
 
     def _failed(self, request: Request, error: Exception) -> None:
         """What is wrong with the request or the data stays wrong. Anything else may pass."""
-        message = str(error) if isinstance(error, ShoalError) else repr(error)
+        message = without_flags(str(error)) if isinstance(error, ShoalError) else repr(error)
         message = message.encode(errors="replace").decode().replace("\0", "?")
         if isinstance(error, InputError | UnicodeError) or request.attempt >= MOST_ATTEMPTS:
             state, due, outcome = "failed", 0.0, f"failed: {message}"
@@ -166,9 +183,7 @@ class Worker:
                 f"will be tried again in {pause:g} s: {message}",
             )
         with self.home.catalog(writes=True) as catalog:
-            if Requests(catalog).remark(request, message):
-                state, outcome = "done", f"is done in part: {message}"
-            elif not Requests(catalog).settle(request, state, error=message, due=due):
+            if not Requests(catalog).settle(request, state, error=message, due=due):
                 state, outcome = "cancelled", "was cancelled"
         self.counts["retrying" if state == "queued" else state] += 1
         _log.warning("Job %d %s.", request.id, outcome)
@@ -177,8 +192,9 @@ class Worker:
 class _Reporter(Progress):
     """From its own thread, writes a job's progress to its request, and sees if it is cancelled."""
 
-    def __init__(self, home: Home, request: Request) -> None:
+    def __init__(self, home: Home, request: Request, jobs_own: Home) -> None:
         self._home, self._request, self._over = home, request, threading.Event()
+        self._jobs_own = jobs_own
         self._stage, self._rows, self._total, self._written = "Starting", 0, 0, ""
         self._thread = threading.Thread(target=self._report, daemon=True)
 
@@ -206,6 +222,7 @@ class _Reporter(Progress):
             with suppress(ShoalError), self._home.idle_catalog() as catalog:
                 if not Requests(catalog).is_wanted(self._request):
                     self.cancel()
+                    self._jobs_own.interrupt()
                 elif (text := self._stage + share) != self._written:
                     Requests(catalog).note(self._request, text)
                     self._written = text

@@ -23,6 +23,12 @@ class Address(Protocol):
     def open(self) -> AbstractContextManager[Database]:
         """A connection. Within it, the driver's errors become Shoal's."""
 
+    def apart(self) -> "Address":
+        """The same place, with connections of its own."""
+
+    def interrupt(self) -> None:
+        """From any thread, fail those of its connections' statements that wait for a server."""
+
 
 def address_of(target: Any) -> Address:
     if hasattr(target, "raw_connection"):

@@ -9,6 +9,7 @@ from shoal.engine.errors import Busy
 from shoal.storage.catalog import Capture, Catalog
 from shoal.storage.change_log import ChangeLog
 from shoal.storage.database import PATIENCE
+from shoal.storage.names import relation_readings
 from shoal.storage.tables import Selection
 
 
@@ -73,19 +74,58 @@ class Captures:
         catalog = self.catalog
         for source, token in sorted((each.source, each.token) for each in catalog.captures.all()):
             catalog.database.lock(f"capture {source}")
-            listed = filter(None, (index.state["following"] for index in catalog.indexes.all()))
-            readers = [reader for reader in map(Following._make, listed) if reader.token == token]
-            capture, log = catalog.captures.get(token), self.log(token)
-            positions = [
-                each.position for each in readers if capture and each.epoch == capture.epoch
-            ]
-            if not readers:
-                with suppress(*([] if must_remove else [Busy])):
-                    catalog.database.patiently(log.remove, PATIENCE if must_remove else 0)
-                    catalog.captures.delete(token)
-            elif capture and positions and catalog.database.find(log.name):
-                capture.horizon = max(capture.horizon, log.trim(positions))
-                catalog.captures.save(capture)
+            if readers := self._readers(token):
+                self._trim(token, readers)
+                continue
+            with suppress(*([] if must_remove else [Busy])):
+                catalog.database.patiently(self.log(token).remove, PATIENCE if must_remove else 0)
+                catalog.captures.delete(token)
+
+    def trim(self, reader: Following) -> None:
+        """One log, up to where its readers and this one have come."""
+        self._locked(reader.token)
+        self._trim(reader.token, [reader, *self._readers(reader.token)])
+
+    def keeps(self, reader: Following) -> bool:
+        """Whether a log has all keys after a position, as it then will until the commit."""
+        capture = self._locked(reader.token)
+        return capture is not None and (
+            self.log(reader.token).unread(reader.position, capture.horizon) is not None
+        )
+
+    def existing_log(self, token: str) -> ChangeLog | None:
+        log = self.log(token)
+        return log if self.catalog.database.query("relation", **log.name._asdict()) else None
+
+    def news(self, reader: Following, table: str) -> Any:
+        """None if a reader is up to date, and else something that changes with each write."""
+        capture, log = self.catalog.captures.get(reader.token), self.log(reader.token)
+        found = self.catalog.database.find(relation_readings(table, folds=False)[0])
+        now = found and log.stamp(found), self.catalog.version, reader.epoch
+        if capture is None or now != (capture.stamp, capture.version, capture.epoch):
+            return found, now
+        return log.latest(reader.position)
+
+    def _locked(self, token: str) -> Capture | None:
+        if capture := self.catalog.captures.get(token):
+            self.catalog.database.lock(f"capture {capture.source}")
+        return self.catalog.captures.get(token)
+
+    def _readers(self, token: str) -> list[Following]:
+        states = (
+            each.state
+            for records in (self.catalog.indexes, self.catalog.watches)
+            for each in records.all()
+        )
+        listed = filter(None, (state["following"] for state in states))
+        return [reader for reader in map(Following._make, listed) if reader.token == token]
+
+    def _trim(self, token: str, readers: list[Following]) -> None:
+        capture, log = self.catalog.captures.get(token), self.existing_log(token)
+        positions = [each.position for each in readers if capture and each.epoch == capture.epoch]
+        if capture and log and positions:
+            capture.horizon = max(capture.horizon, log.trim(positions))
+            self.catalog.captures.save(capture)
 
     def _find(self, selection: Selection) -> Capture | None:
         wanted = str(selection.table.name), _key(selection)

@@ -12,14 +12,19 @@ import sqlalchemy as sa
 from shoal.engine.errors import InputError, suggestion
 from shoal.migrations import REVISIONS
 from shoal.storage.database import Database
+from shoal.storage.desk import VIEWS
+from shoal.storage.history import history_tables
 from shoal.storage.names import Name, quote, relation_readings, spelled
 from shoal.storage.requests import requests_table
 
-Record = TypeVar("Record", bound="IndexEntry | Capture | Schedule")
+Record = TypeVar("Record", bound="IndexEntry | Capture | Schedule | Watch")
 
 _TYPES: dict[Any, Any] = {str: sa.Text, int: sa.BigInteger}
-_TABLES = ("clusterings", "indexes", "captures", "requests", "schedules", "catalog_version")
-_OWN_NAMES = re.compile("|".join([*_TABLES, "jobs", "[a-z]+_[0-9a-f]{12}"]))
+_TABLES = (
+    "clusterings", "indexes", "captures", "requests", "schedules", "watches", "run_log",
+    "event_log", "catalog_version",
+)  # fmt: skip
+_OWN_NAMES = re.compile("|".join([*_TABLES, *VIEWS, "[a-z]+_[0-9a-f]{12}"]))
 _ALEMBIC_LOCK = threading.Lock()  # Alembic keeps its context in a global
 
 
@@ -78,6 +83,13 @@ class Schedule:
     cron: str
     timezone: str
     due: int  # the next run, in seconds since 1970
+
+
+@dataclass
+class Watch:
+    name: str  # the clustering's, as SQL
+    options: dict[str, Any]
+    state: dict[str, Any]
 
 
 class Records(Generic[Record]):
@@ -151,9 +163,12 @@ class Catalog:
         self.captures = Records(self, "captures", Capture)
         self.schedules = Records(self, "schedules", Schedule, "0002")
         self.requests_table = requests_table(self.own_name("requests"), self.metadata)
+        self.watches = Records(self, "watches", Watch, "0003")
+        logs = self.own_name("run_log"), self.own_name("event_log")
+        self.history_tables = history_tables(*logs, self.metadata)
         self.desk = database.desk(self.own_name)
         self.version = 0  # the database's schema version as the transaction began
-        self._is_installed = False  # as far as this transaction knows
+        self._found = ""  # the revision, as far as this transaction knows
         engine = sa.create_engine(
             database.alchemy_url, creator=lambda: database.connection, poolclass=sa.StaticPool
         )
@@ -170,7 +185,7 @@ class Catalog:
     def transaction(self, *, writes: bool, snapshot_of: Name | None = None) -> Iterator[None]:
         """Shoal's own changes of schema are no reason to distrust a change log."""
         with self.database.transaction(writes=writes, snapshot_of=snapshot_of):
-            self.version, self._is_installed = self.database.schema_version(), False
+            self.version, self._found = self.database.schema_version(), ""
             if writes:
                 self.act_as_owner()
             yield
@@ -180,14 +195,13 @@ class Catalog:
                 self.connection.execute(carry.values(version=now))
 
     def is_installed(self) -> bool:
-        self._is_installed = self._is_installed or self._revision() is not None
-        return self._is_installed
+        return self.has(REVISIONS[0])
 
     def has(self, revision: str) -> bool:
         """Whether it is installed, with the tables of that revision."""
-        return self.is_installed() and (
-            revision == REVISIONS[0] or str(self._revision()) >= revision
-        )
+        if self._found < revision:
+            self._found = self._revision() or ""
+        return self._found >= revision
 
     def is_current(self) -> bool:
         return self._revision() == REVISIONS[-1]
@@ -261,7 +275,7 @@ class Catalog:
                 raise InputError(
                     f"triggers still make requests: {', '.join(callers)}; drop them first"
                 )
-            self._is_installed = False
+            self._found = ""
             self.desk.remove()
             for table in _TABLES:
                 self.database.run(f"DROP TABLE IF EXISTS {self.own_name(table).sql}")
@@ -284,7 +298,7 @@ class Catalog:
 
     def _revision(self) -> str | None:
         table = self.own_name("catalog_version")
-        if self.database.find(table) is None:
+        if not self.database.query("relation", **table._asdict()):
             return None
         ((revision,),) = self.database.run(f"SELECT version_num FROM {table.sql}")
         if revision not in REVISIONS:

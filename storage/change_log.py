@@ -8,13 +8,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from shoal.storage.names import Name
-from shoal.storage.tables import Column, Table
+from shoal.storage.names import Name, quote
+from shoal.storage.tables import Column, Selection, Table
 
 if TYPE_CHECKING:
     from shoal.storage.database import Database
 
 MOST_KEYS = 1_000_000  # a log that grows beyond about this forgets, and its readers rebuild
+
+
+class NeedsRebuild(Exception):
+    """The changes cannot be applied in place. The transaction must be rolled back."""
 
 
 class ChangeLog(ABC):
@@ -52,10 +56,26 @@ class ChangeLog(ABC):
     def unread_keys(self, position: Any, key: Sequence[Column]) -> str:
         """A query for those keys, with repeats."""
 
+    def is_unread(self, position: Any, key: Sequence[Column]) -> str:
+        """A condition on a table with these key columns."""
+        return f"({', '.join(quote(c.name) for c in key)}) IN ({self.unread_keys(position, key)})"
+
     @abstractmethod
     def trim(self, positions: Sequence[Any]) -> int:
         """Delete what all readers have seen. Returns the horizon: older positions are void."""
 
-    def may_miss_deletes(self, table: Table, key: Sequence[Column]) -> bool:
-        """Whether a logged write can also delete a row without a trace."""
-        return False
+    @abstractmethod
+    def latest(self, position: Any) -> Any:
+        """None if nothing was logged after a position; else something that each entry changes."""
+
+    @abstractmethod
+    def past_own(self, position: Any, start: Any) -> Any:
+        """If it can, one that skips what this transaction logged since it was at `start`."""
+
+    def has_company(self, table: Table) -> bool:
+        """Whether the table has triggers that are not Shoal's."""
+        return bool(self.database.query("other_triggers", **table.name._asdict()))
+
+    def agrees(self, selection: Selection, rows: int) -> bool:
+        """Whether a reader that now has so many rows has missed no delete."""
+        return True

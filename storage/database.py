@@ -14,7 +14,7 @@ from shoal.engine.workspace import Workspace
 from shoal.sql import statements
 from shoal.storage.change_log import ChangeLog
 from shoal.storage.desk import Desk
-from shoal.storage.names import Name, readings, relation_readings
+from shoal.storage.names import Name, quote, readings, relation_readings
 from shoal.storage.tables import Batch, Column, Selection, Table, Values
 
 Result = TypeVar("Result")
@@ -265,6 +265,11 @@ class Database(ABC):
         self, name: Name, columns: Sequence[Column], batches: Iterable[list[Values]]
     ) -> None:
         """Add rows to a table that `load` made."""
+
+    def add_index(self, table: Name, column: str, *, unique: bool = False) -> None:
+        """On a table of Shoal's own."""
+        name = quote(f"{table.name}_{column}")
+        self.run(f"CREATE {'UNIQUE ' * unique}INDEX {name} ON {table.sql} ({column})")
 
     @abstractmethod
     def replace_view(self, name: Name, select: str) -> None:

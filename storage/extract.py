@@ -19,9 +19,9 @@ from shoal.engine.labels import Labels
 from shoal.engine.slabs import slab_of
 from shoal.engine.spill import Spool, Vector
 from shoal.engine.workspace import Workspace
+from shoal.storage import keys
 from shoal.storage.categories import CategoryReader, Room, settled
 from shoal.storage.database import Database
-from shoal.storage.keys import key_words
 from shoal.storage.numbers import NumberReader
 from shoal.storage.sources import LooseRows, prepared
 from shoal.storage.tables import Batch, Column, Selection, Sort, Values, as_list, first_null, take
@@ -137,7 +137,7 @@ class Extract:
 
     def keyed(self, space: Space) -> Iterator[Keyed]:
         start = 0
-        for block, words in zip(self, self._key_words(), strict=True):
+        for block, words in zip(self, self.key_words(), strict=True):
             rows, groups = space.prepare(block, start), block.groups
             if len(rows.numbers) < len(block):
                 usable = rows.numbers - start
@@ -145,18 +145,21 @@ class Extract:
             yield slab_of(rows, words), groups
             start += len(block)
 
-    def _key_words(self) -> Iterator[Ints]:
+    def key_words(self) -> Iterator[Ints]:
         """For each block. With no key, a row's position stands in."""
         key, start = self.columns[: len(self.selection.key)], 0
         for block in self.carried:
-            yield key_words(key, block.columns) if key else np.arange(start, start + len(block))
+            yield (
+                keys.key_words(key, block.columns) if key else np.arange(start, start + len(block))
+            )
             start += len(block)
 
     def digest(self) -> str:
         """Equal for two reads of the same keys and values in the same order, in any blocks."""
         hashes = [xxhash.xxh3_128() for _ in range(1 + len(self.columns))]
         for block, carried in zip(self, self.carried, strict=True):
-            hashes[0].update(np.where(np.isnan(block.values), np.inf, block.values).data)
+            numbers = np.column_stack([a for a in (block.values, block.weights) if a is not None])
+            hashes[0].update(np.where(np.isnan(numbers), np.inf, numbers).data)
             for each, values in zip(hashes[1:], carried.columns, strict=True):
                 if isinstance(values, list | np.ndarray):
                     each.update(f"{as_list(values)!r}"[1:-1].encode() + b", ")
@@ -234,10 +237,10 @@ class Extract:
                     f"the key column {column.name!r} is NULL in row {self.rows + row + 1:,}; "
                     "choose another key, or leave such rows out with a filter"
                 )
-        keys = batch.carried[0]
-        if self.key_ascends and isinstance(keys, np.ndarray):
-            self.key_ascends = self._last_key < int(keys[0]) and bool((keys[1:] > keys[:-1]).all())
-            self._last_key = int(keys[-1])
+        key = batch.carried[0]
+        if self.key_ascends and isinstance(key, np.ndarray):
+            self.key_ascends = self._last_key < int(key[0]) and bool((key[1:] > key[:-1]).all())
+            self._last_key = int(key[-1])
         else:
             self.key_ascends = False
 

@@ -1,6 +1,6 @@
 """Copying labels into a column of the source table."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from shoal.engine.errors import InputError
@@ -8,12 +8,10 @@ from shoal.engine.ids import ids_of
 from shoal.engine.labels import SKIPPED, Labels, part_of
 from shoal.engine.spill import Vector
 from shoal.engine.workspace import Workspace
-from shoal.storage.catalog import Catalog
 from shoal.storage.database import Database, duplicate_key
 from shoal.storage.extract import Extract, describe_key
 from shoal.storage.layout import numbered
 from shoal.storage.names import Name, quote, readings
-from shoal.storage.requests import Requests
 from shoal.storage.tables import Column, Selection, Sort, Values
 
 
@@ -80,14 +78,20 @@ class LabelColumn:
             f"{self._same_key(source)} AND {self._column} {source.differs} shoal_cluster LIMIT 1"
         )
 
-    def fill_from_view(self, catalog: Catalog) -> int:
-        """Returns how many rows changed. The user's triggers must not start an endless round."""
-        self._add(catalog.database)
-        with catalog.database.transaction(writes=True):
-            before = Requests(catalog).newest()
-            changed = self._update(catalog.database, self._from_view(self.clustering))
-            Requests(catalog).withdraw(before, self.clustering if changed else None)
-        return changed
+    def fill_from_view(self, source: Database, keys: Sequence[str] | None = None) -> int:
+        """Returns how many rows changed. With queries for `keys`, it looks at no others."""
+        labels, key = self._from_view(self.clustering), self.selection.key
+        if keys is None:
+            return self._update(source, labels)
+        own = ", ".join(f"{self.selection.table.name.sql}.{quote(c.name)}" for c in key)
+        names = ", ".join(f"k{place}" for place in range(len(key)))
+        typed = ", ".join(source.cast(f"k{place}", column) for place, column in enumerate(key))
+        return sum(
+            self._update(
+                source, labels, f"({own}) IN (WITH k({names}) AS ({some}) SELECT {typed} FROM k)"
+            )
+            for some in keys
+        )
 
     def fill_from_run(
         self, workspace: Workspace, source: Database, extract: Extract, labels: Labels, ids: Vector
@@ -99,7 +103,7 @@ class LabelColumn:
             for columns, codes, _ in extract.labelled(labels):
                 yield [*columns[:size], ids_of(part_of(codes), ids)]
 
-        self._add(source)
+        self.add(source)
         staged = Name(source.temporary_schema, "shoal_labels")
         columns = [*numbered(extract.columns[:size]), Column("cluster", Sort.INTEGER)]
         with source.transaction(writes=True):
@@ -111,21 +115,21 @@ class LabelColumn:
             source.run(f"DROP TABLE {staged.sql}")
         return changed
 
-    def _add(self, source: Database) -> None:
+    def add(self, source: Database) -> None:
         """In a transaction of its own, since it locks out readers until it commits."""
         with source.transaction(writes=True):
             table = source.table(self.selection.table.name.sql)
             if source.find_column(table, quote(self.name)) is None:
                 source.patiently(lambda: source.add_column(table, self.name, self._mark))
 
-    def _update(self, source: Database, labels: str) -> int:
+    def _update(self, source: Database, labels: str, only: str = "TRUE") -> int:
         """A row that the result lacks gets NULL."""
         update = f"UPDATE {self.selection.table.name.sql} SET {quote(self.name)} ="
         matches = self._same_key(source)
         statements = (
             f"{update} shoal_cluster FROM {labels} "
-            f"WHERE {matches} AND {self._column} {source.differs} shoal_cluster",
-            f"{update} NULL WHERE {self._column} IS NOT NULL "
+            f"WHERE {only} AND {matches} AND {self._column} {source.differs} shoal_cluster",
+            f"{update} NULL WHERE {only} AND {self._column} IS NOT NULL "
             f"AND NOT EXISTS (SELECT 1 FROM {labels} WHERE {matches})",
         )
         return source.patiently(lambda: sum(map(source.change, statements)))

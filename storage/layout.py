@@ -7,6 +7,9 @@
     medoids_<token>   part, c0.. (the key); only for medoids
     model_<token>     see `model_table.py`
 
+A watched result's labels also have a `page` and, unless the key is one integer, an `id`. Its other
+tables are described in `live/`.
+
 The tables name users' columns by number, so that no name can clash with Shoal's. `position`
 is `ids.position_of` in little-endian float64, for pairing clusters on the next run.
 """
@@ -17,7 +20,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from shoal.engine.arrays import Array, Ints
+from shoal.engine.arrays import Array, Floats, Ints
 from shoal.engine.errors import InputError
 from shoal.engine.labels import SKIPPED, Labels
 from shoal.storage.catalog import Catalog
@@ -46,6 +49,9 @@ class Tables(NamedTuple):
     tree: Name
     medoids: Name
     model: Name
+    pages: Name
+    parts: Name
+    places: Name
 
     @classmethod
     def of_result(cls, catalog: Catalog, token: str) -> "Tables":
@@ -156,7 +162,14 @@ def numbered(columns: Sequence[Column]) -> list[Column]:
     return [replace(column, name=f"c{place}") for place, column in enumerate(columns)]
 
 
-def selects(store: Database, extract: "Extract", tables: Tables, labels: Labels) -> list[str]:
+def positions(ids: Sequence[int], stored: Sequence[bytes]) -> Floats:
+    """Rows of a cluster's id and its position."""
+    return np.column_stack([ids, np.frombuffer(b"".join(stored), "<f8").reshape(len(ids), -1)])
+
+
+def selects(
+    store: Database, extract: "Extract", tables: Tables, labels: Labels, *, is_live: bool
+) -> list[str]:
     """The definitions of a result's views, in the order of `Tables`."""
     is_order = "order" in (labels.structure or {})
     tree = (
@@ -165,13 +178,15 @@ def selects(store: Database, extract: "Extract", tables: Tables, labels: Labels)
         f"FROM {tables.tree.sql}"
     )
     return [
-        _labels_view(extract.selection, tables, labels),
+        _labels_view(
+            extract.selection, tables.labels, tables.parts if is_live else tables.clusters, labels
+        ),
         _clusters_view(store, extract, tables, labels),
         *([] if labels.tree is None else [tree]),
     ]
 
 
-def _labels_view(selection: Selection, tables: Tables, labels: Labels) -> str:
+def _labels_view(selection: Selection, table: Name, ids: Name, labels: Labels) -> str:
     """Kept columns come last, so that adding one leaves users' views on the result valid."""
     fields = [f"l.c{place} AS {quote(c.name)}" for place, c in enumerate(selection.carried)]
     leading = len(selection.carried) - selection.kept
@@ -185,8 +200,8 @@ def _labels_view(selection: Selection, tables: Tables, labels: Labels) -> str:
         ),
     ]
     return (
-        f"SELECT {', '.join(fields)} FROM {tables.labels.sql} AS l "
-        f"LEFT JOIN {tables.clusters.sql} AS c ON c.part = l.part"
+        f"SELECT {', '.join(fields)} FROM {table.sql} AS l "
+        f"LEFT JOIN {ids.sql} AS c ON c.part = l.part"
     )
 
 

@@ -32,6 +32,7 @@ class Request(NamedTuple):
     algorithm: str | None
     options: str | None  # as JSON
     attempt: int = 0
+    result: str | None = None  # as JSON, if an earlier try published it
 
     @property
     def target(self) -> str:
@@ -40,8 +41,11 @@ class Request(NamedTuple):
             name = json.loads(self.options or "{}").get("name")
         except (ValueError, AttributeError, TypeError, RecursionError):
             name = None
-        name = name or self.name or f"{self.source}_{self.algorithm}"
-        return lower(str(name).replace('"', "").rpartition(".")[2])
+        return target_of(str(name or self.name or f"{self.source}_{self.algorithm}"))
+
+
+def target_of(name: str) -> str:
+    return lower(name.replace('"', "").rpartition(".")[2])
 
 
 def requests_table(name: Name, metadata: sa.MetaData) -> sa.Table:
@@ -73,8 +77,10 @@ class Requests:
         self._table, self._execute = self.catalog.requests_table, self.catalog.connection.execute
         self._c = self._table.c
 
-    def add_refresh(self, name: str) -> None:
-        self._execute(sa.insert(self._table).values(name=name))
+    def add_refresh(self, name: str, *, unless_open: bool = False) -> None:
+        same = sa.select(self._c.id).where(self._c.state.in_(_OPEN), self._c.name == name).limit(1)
+        if not (unless_open and self._execute(same).scalar()):
+            self._execute(sa.insert(self._table).values(name=name))
 
     def waiting(self) -> list[tuple[Request, float]]:
         """The first unsettled request of each kind, oldest first, and when it may be tried."""
@@ -90,12 +96,14 @@ class Requests:
         is_same = (
             c[name].is_not_distinct_from(getattr(request, name)) for name in Request._fields[1:5]
         )
-        mine = sa.select(c.attempts).where(c.id == request.id, c.state.in_(_OPEN))
-        before = self._execute(mine.with_for_update(skip_locked=True)).scalar()
-        if before is None:
+        mine = sa.select(c.attempts, c.result).where(c.id == request.id, c.state.in_(_OPEN))
+        found = self._execute(mine.with_for_update(skip_locked=True)).first()
+        if found is None:
             return None
-        alike = c.id == request.id
-        if not request.source:
+        (before, result), alike = found, c.id == request.id
+        if result is not None:
+            alike |= c.leader == request.id
+        elif not request.source:
             in_line = (each.id for each, _ in self.waiting() if each.target == request.target)
             alike |= sa.and_(*is_same, *(c.id < other for other in in_line if other != request.id))
         served = sa.select(c.id).where(alike, c.state.in_(_OPEN)).with_for_update(skip_locked=True)
@@ -105,7 +113,7 @@ class Requests:
                 started=sa.func.current_timestamp(),
             )
         )  # fmt: skip
-        return request._replace(attempt=before + 1)
+        return request._replace(attempt=before + 1, result=result)
 
     def is_wanted(self, request: Request) -> bool:
         return (
@@ -120,7 +128,7 @@ class Requests:
 
     def settle(self, request: Request, state: str, **values: Any) -> bool:
         """False if the try was cancelled or taken over."""
-        finished = None if state == "queued" else sa.func.current_timestamp()
+        finished = None if state in _OPEN else sa.func.current_timestamp()
         update = sa.update(self._table).where(self._served_by(request))
         return (
             self._execute(
@@ -128,12 +136,6 @@ class Requests:
             ).rowcount
             > 0
         )
-
-    def remark(self, request: Request, error: str) -> bool:
-        """On a try that failed after it was published. False if it was not."""
-        c = self._c
-        done = sa.and_(c.state == "done", c.leader == request.id, c.attempts == request.attempt)
-        return self._execute(sa.update(self._table).where(done).values(error=error)).rowcount > 0
 
     def newest(self) -> int:
         return self._execute(sa.select(sa.func.max(self._c.id))).scalar() or 0

@@ -1,7 +1,7 @@
 """Writing a run's tables, and comparing them with the last run's."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -15,7 +15,15 @@ from shoal.engine.workspace import Workspace
 from shoal.storage.catalog import Basis
 from shoal.storage.database import Database
 from shoal.storage.extract import Carried, Extract, not_unique
-from shoal.storage.layout import PLACE, Tables, figures, measure_columns, medoid_key, numbered
+from shoal.storage.layout import (
+    PLACE,
+    Tables,
+    figures,
+    measure_columns,
+    medoid_key,
+    numbered,
+    positions,
+)
 from shoal.storage.tables import Column, Sort, Values, take
 
 
@@ -26,6 +34,10 @@ class ResultWriter:
     extract: Extract
     tables: Tables
     labels: Labels
+    places: dict[str, Vector] = field(default_factory=dict)  # each row's, in a ledger
+
+    def __post_init__(self) -> None:
+        self._medoids: Spool[Carried] = Spool(self.workspace)
 
     def basis(self, token: str) -> Basis:
         """What the next run needs to know to pair its clusters with these."""
@@ -39,40 +51,55 @@ class ResultWriter:
             self.extract.widths,
         )
 
+    @property
+    def label_columns(self) -> list[Column]:
+        labels, small = self.labels, Sort.SMALL_INTEGER
+        part = Column("part", small if labels.parts < 2**31 else Sort.INTEGER)
+        added = [Column("core", Sort.BOOLEAN)] if labels.has_flags else measure_columns(labels)
+        added += [Column(PLACE, Sort.INTEGER)] * self._is_placed
+        added += [Column(name, small if name == "page" else Sort.INTEGER) for name in self.places]
+        return [*numbered(self.extract.columns), part, *added]
+
+    def label_batches(self) -> Iterator[list[Values]]:
+        """The column after the carried ones has the parts."""
+        labels, start = self.labels, 0
+        own = self.label_columns[len(self.extract.columns) :]
+        for columns, codes, measures in self.extract.labelled(labels, placed=self._is_placed):
+            places = [vector.read(start, len(codes)) for vector in self.places.values()]
+            added = [part_of(codes), *([is_core(codes)] if labels.has_flags else measures), *places]
+            if labels.has_medoids and len(rows := np.flatnonzero(is_core(codes))):
+                key = columns[: len(medoid_key(self.extract.selection))]
+                self._medoids.append(
+                    Carried([take(c, rows) for c in (_as_sort(own[0], added[0]), *key)])
+                )
+            yield [*columns, *map(_as_sort, own, added)]
+            start += len(codes)
+
     def write_labels(self) -> None:
         """Building the index is also what proves the key unique."""
-        extract, progress, labels = self.extract, self.workspace.progress, self.labels
-        is_small = labels.parts < 2**31
-        part = Column("part", Sort.SMALL_INTEGER if is_small else Sort.INTEGER)
-        width = len(medoid_key(extract.selection))
-        placed = labels.tree is not None and not extract.is_in_key_order
-        added = [Column("core", Sort.BOOLEAN)] if labels.has_flags else measure_columns(labels)
-        added += [Column(PLACE, Sort.INTEGER)] * placed
-        medoids: Spool[Carried] = Spool(self.workspace)
+        extract, progress, columns = self.extract, self.workspace.progress, self.label_columns
 
         def batches() -> Iterator[list[Values]]:
             progress.stage("Writing labels", extract.rows)
-            for columns, codes, measures in extract.labelled(labels, placed=placed):
-                parts = part_of(codes).astype("i4" if is_small else "i8")
-                own = [is_core(codes)] if labels.has_flags else list(map(_as_sort, added, measures))
-                yield [*columns, parts, *own]
-                if labels.has_medoids and len(rows := np.flatnonzero(is_core(codes))):
-                    medoids.append(Carried([take(c, rows) for c in (parts, *columns[:width])]))
-                progress.advance(len(codes))
+            for batch in self.label_batches():
+                yield batch
+                progress.advance(len(batch[-1]))
             progress.stage("Publishing")
 
-        key, carried = extract.selection.key, numbered(extract.columns)
+        key = extract.selection.key
         repeated = self.store.load(
-            self.workspace, self.tables.labels, [*carried, part, *added], batches(),
-            key=len(key), ascends=extract.key_ascends,
+            self.workspace, self.tables.labels, columns, batches(), key=len(key),
+            ascends=extract.key_ascends,
         )  # fmt: skip
         if repeated is not None:
             raise not_unique(key, repeated)
-        if labels.has_medoids:
-            blocks = (block.columns for block in medoids)
-            self.store.load(
-                self.workspace, self.tables.medoids, [part, *carried[:width]], blocks, key=1
-            )
+        if self.labels.has_medoids:
+            columns = [
+                columns[len(extract.columns)],
+                *columns[: len(medoid_key(extract.selection))],
+            ]
+            blocks = (block.columns for block in self._medoids)
+            self.store.load(self.workspace, self.tables.medoids, columns, blocks, key=1)
 
     def pair(self, numbering: Numbering, old: Basis, old_tables: Tables) -> None:
         """Let the written clusters take over the ids of an earlier result's."""
@@ -82,34 +109,56 @@ class ResultWriter:
         if new.widths == old.widths and self._same(new.features, old.features):
             numbering.pair_by_position(self._positions(old_tables))
 
-    def write_clusters(self, records: Spool[Array], ids: Vector) -> None:
-        selection = self.extract.selection
-        shown = figures(self.extract, self.labels)
-        places = [selection.carried.index(column) for column in selection.groups]
+    def sizes(self, tables: Tables) -> Iterator[Ints]:
+        """Blocks of the ids and sizes of an earlier result's clusters."""
+        sql = f"SELECT cluster, f0 FROM {tables.clusters.sql}"
+        return map(np.array, self.store.batches(sql, self._batch_rows))
 
-        def batches() -> Iterator[list[Values]]:
-            for batch, groups in self._with_groups(records, places):
-                position = position_of(batch).astype("<f8", order="C")
-                fields = {name: batch[name] for name in batch.dtype.names or ()}
-                if extras := self.labels.figures:
-                    fields |= extras.split(extras.values.take(batch["part"]))
-                yield [
-                    batch["part"], ids.take(batch["part"]), *groups, *self._modes(fields),
-                    *(figure.values(fields) for figure in shown),
-                    position.view(f"V{position[0].nbytes}").ravel(),
-                ]  # fmt: skip
-
-        columns = [
+    @property
+    def cluster_columns(self) -> list[Column]:
+        extract = self.extract
+        return [
             Column("part", Sort.INTEGER),
             Column("cluster", Sort.INTEGER),
-            *numbered([self.extract.columns[place] for place in places]),
-            *(Column(f"m{place}", Sort.ANY) for place in range(len(self.extract.categories))),
-            *(Column(f"f{place}", figure.sort) for place, figure in enumerate(shown)),
+            *numbered([extract.columns[place] for place in self._group_places]),
+            *(Column(f"m{place}", Sort.ANY) for place in range(len(extract.categories))),
+            *(Column(f"f{i}", each.sort) for i, each in enumerate(figures(extract, self.labels))),
             Column("position", Sort.BLOB),
         ]
+
+    def cluster_batch(
+        self, records: Array, ids: Ints, named: Sequence[Values], extras: dict[str, Floats]
+    ) -> list[Values]:
+        """`named` are the groups and then the modes; `extras`, the method's own figures."""
+        position = position_of(records).astype("<f8", order="C")
+        fields = {name: records[name] for name in records.dtype.names or ()} | extras
+        return [
+            records["part"], ids, *named,
+            *(figure.values(fields) for figure in figures(self.extract, self.labels)),
+            position.view(f"V{position[0].nbytes}").ravel(),
+        ]  # fmt: skip
+
+    def write_clusters(self, records: Spool[Array], ids: Vector) -> None:
+        def batches() -> Iterator[list[Values]]:
+            for batch, groups in self._with_groups(records, self._group_places):
+                own = self.labels.figures
+                extras = own.split(own.values.take(batch["part"])) if own else {}
+                named = [*groups, *self._modes(extras)]
+                yield self.cluster_batch(batch, ids.take(batch["part"]), named, extras)
+
         self.store.load(
-            self.workspace, self.tables.clusters, columns, batches(), key=1, ascends=not places
-        )
+            self.workspace, self.tables.clusters, self.cluster_columns, batches(), key=1,
+            ascends=not self._group_places,
+        )  # fmt: skip
+
+    @property
+    def _group_places(self) -> list[int]:
+        selection = self.extract.selection
+        return [selection.carried.index(column) for column in selection.groups]
+
+    @property
+    def _is_placed(self) -> bool:
+        return self.labels.tree is not None and not self.extract.is_in_key_order
 
     def _modes(self, fields: dict[str, Array]) -> Iterator[Values]:
         features, axes = self.extract.selection.features, np.cumsum([0, *self.extract.widths])
@@ -152,18 +201,17 @@ class ResultWriter:
             f"FROM {self.tables.labels.sql} n JOIN {old_tables.labels.sql} o ON {same_key} "
             "WHERE o.part >= 0 AND n.part >= 0 GROUP BY o.part, n.part"
         )
+        ids = old_tables.parts if self.store.find(old_tables.parts) else old_tables.clusters
         sql = (
-            f"SELECT c.cluster, p.part, p.shared FROM ({pairs}) p "
-            f"JOIN {old_tables.clusters.sql} c ON c.part = p.old_part"
+            f"SELECT c.cluster, p.part, CAST(sum(p.shared) AS bigint) FROM ({pairs}) p "
+            f"JOIN {ids.sql} c ON c.part = p.old_part GROUP BY c.cluster, p.part"
         )
         return map(np.array, self.store.batches(sql, self._batch_rows))
 
     def _positions(self, tables: Tables) -> Iterator[Floats]:
         sql = f"SELECT cluster, position FROM {tables.clusters.sql}"
         for rows in self.store.batches(sql, self._batch_rows):
-            ids, positions = zip(*rows, strict=True)
-            matrix = np.frombuffer(b"".join(positions), "<f8").reshape(len(ids), -1)
-            yield np.column_stack([ids, matrix])
+            yield positions(*zip(*rows, strict=True))
 
     @property
     def _batch_rows(self) -> int:
@@ -190,5 +238,6 @@ class ResultWriter:
                 yield here, [take(block.columns[p], here["first_row"] - start) for p in places]
 
 
-def _as_sort(column: Column, values: Floats) -> Array:
-    return values.astype(np.int64) if column.sort is Sort.INTEGER else values
+def _as_sort(column: Column, values: Array) -> Array:
+    kind = {Sort.INTEGER: np.int64, Sort.SMALL_INTEGER: np.int32}.get(column.sort)
+    return values if kind is None else values.astype(kind, copy=False)

@@ -48,6 +48,18 @@ class LooseRows:
         """`blocks` may be scanned again and again."""
         return cls(workspace, space, rows, lambda: prepared(workspace, space, lambda: blocks, rows))
 
+    @classmethod
+    def of_block(cls, workspace: Workspace, space: Space, block: Block) -> "LooseRows":
+        """With its groups, for a method that takes one at a time."""
+        rows = space.prepare(block, 0)
+        keyed = (
+            slab_of(rows, rows.numbers),
+            None if block.groups is None else block.groups[rows.numbers],
+        )
+        return replace(
+            cls.of_blocks(workspace, space, [block], len(block)), keyed_blocks=lambda: [keyed]
+        )
+
     def with_anchors(self, blocks: Iterable[Block], anchors: Spool[Block]) -> "LooseRows":
         """These rows, from their blocks, and the anchors, as `predicting.by_anchors` wants them."""
 

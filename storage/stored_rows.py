@@ -53,7 +53,7 @@ class StoredRows(Extract):
         self.carried, self._blocks, self.widths = labels.carried, stored.rows, entry.basis.widths
         self.key_ascends, self.absent = labels.key_ascends, labels.rows - stored.rows.rows
 
-    def _key_words(self) -> Iterator[Ints]:
+    def key_words(self) -> Iterator[Ints]:
         """Nothing is fitted again, so positions do."""
         start = 0
         for block in self._blocks:

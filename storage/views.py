@@ -6,6 +6,7 @@ from typing import Any
 
 from shoal.engine.errors import InputError, ShoalError
 from shoal.storage.catalog import Catalog, Entry
+from shoal.storage.history import History
 from shoal.storage.layout import Tables, view_names
 from shoal.storage.names import Name
 from shoal.storage.tables import Column, Sort, Table
@@ -70,6 +71,8 @@ def drop(catalog: Catalog, entries: list[Entry]) -> None:
             _drop_results(catalog, entry.results)
             catalog.delete(entry.name)
             catalog.schedules.delete(entry.name.sql)
+            catalog.watches.delete(entry.name.sql)
+            History(catalog).drop(entry.name)
 
     with store.keeping_views():
         store.patiently(attempt)
@@ -100,6 +103,11 @@ def as_stored(catalog: Catalog, entry: Entry) -> dict[int, Sequence[Any]]:
     return {row[0]: row[1:] for row in rows}
 
 
+def are_whole(catalog: Catalog, entry: Entry) -> bool:
+    """Whether all of a result's views are there."""
+    return len(_own(catalog, entry)) == len(entry.facts["sql"])
+
+
 def shows_key(catalog: Catalog, entry: Entry | None, key: Sequence[Column]) -> bool:
     """Whether a clustering's labels can be looked up by these columns."""
     view = entry and entry.name in _own(catalog, entry) and catalog.database.find(entry.name)
@@ -118,3 +126,4 @@ def _drop_results(catalog: Catalog, tokens: Iterable[str]) -> None:
     for token in tokens:
         for table in Tables.of_result(catalog, token):
             catalog.database.run(f"DROP TABLE IF EXISTS {table.sql}")
+        catalog.desk.drop_scorer(token)

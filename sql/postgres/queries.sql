@@ -137,6 +137,12 @@ FROM tree JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = c.relnamesp
               WHERE tgrelid = c.oid AND tgname ~ %(triggers)s::text AND tgenabled = 'A') AS t
 ORDER BY c.oid;
 
+-- name: other_triggers
+-- Those of a table or its partitions that users made.
+SELECT FROM pg_trigger, to_regclass(quote_ident(%(schema)s) || '.' || quote_ident(%(name)s)) AS own
+WHERE (tgrelid = own OR tgrelid IN (SELECT relid FROM pg_partition_tree(own)))
+  AND NOT tgisinternal AND tgname !~ '^shoal_[0-9a-f]{12}_';
+
 -- name: log_changes
 -- The body of a change log's trigger function. It never fails a user's write: whatever it cannot
 -- log, such as a key whose column was renamed, becomes a row that demands a rebuild.
@@ -180,7 +186,7 @@ BEGIN
             IF (SELECT sum(coalesce(size, 1) + 4) FROM {log}) > {most} THEN
                 DELETE FROM {log}
                 WHERE ctid = ANY (ARRAY(SELECT ctid FROM {log} FOR UPDATE SKIP LOCKED));
-                INSERT INTO {log} DEFAULT VALUES;
+                INSERT INTO {log} (c0) VALUES ('{{}}');
             END IF;
         EXCEPTION WHEN OTHERS THEN
             NULL;
@@ -270,9 +276,9 @@ BEGIN
         SELECT r.state, r.error, r.made_in INTO job FROM {requests} r WHERE r.id = wait.id;
         IF NOT FOUND THEN
             RAISE 'there is no job %', id USING ERRCODE = 'no_data_found';
-        ELSIF job.state = 'done' AND job.error IS NULL THEN
+        ELSIF job.state = 'done' THEN
             RETURN;
-        ELSIF job.state IN ('done', 'failed') THEN
+        ELSIF job.state = 'failed' THEN
             RAISE 'job % failed: %', id, job.error;
         ELSIF job.state = 'cancelled' THEN
             RAISE 'job % was cancelled', id;
@@ -285,4 +291,55 @@ BEGIN
         END IF;
         PERFORM pg_catalog.pg_sleep(0.02);
     END LOOP;
+END
+
+-- name: desk_predict
+-- Each result with a model has a function of its own, which keeps its plan from row to row.
+DECLARE
+    parts text[] := pg_catalog.parse_ident(name, false);
+    tokens text[];
+    found bigint;
+BEGIN
+    SELECT array_agg(c.result) INTO tokens FROM {schema}.clusterings c
+    WHERE ARRAY[c.name] = parts OR ARRAY[c.schema, c.name] = parts;
+    IF tokens IS NULL THEN
+        SELECT array_agg(c.result) INTO tokens FROM {schema}.clusterings c WHERE c.name = predict.name;
+    END IF;
+    IF tokens IS NULL THEN
+        RAISE 'there is no clustering %', quote_literal(name) USING ERRCODE = 'no_data_found';
+    ELSIF cardinality(tokens) > 1 THEN
+        RAISE '% is ambiguous: give its schema', quote_literal(name);
+    ELSIF to_regprocedure(format('%I.predict_%s(jsonb)', {schema_text}, tokens[1])) IS NULL THEN
+        RAISE '% has no centres that SQL can use; refresh it, or use shoal predict', name;
+    END IF;
+    EXECUTE format('SELECT %I.predict_%s($1)', {schema_text}, tokens[1])
+    INTO found USING to_jsonb("row");
+    RETURN found;
+END
+
+-- name: desk_predict_text
+BEGIN
+    RETURN {schema}.predict(name, "row"::jsonb);
+END
+
+-- name: scorer
+-- The body of a result's own function. It takes an object with the source's columns, or an array
+-- of the features.
+#variable_conflict use_column
+DECLARE
+    shoal_row jsonb := $1;
+BEGIN
+    IF jsonb_typeof(shoal_row) = 'array' AND {is_vector} THEN
+        shoal_row := jsonb_build_object((ARRAY[{features}])[1], shoal_row);
+    ELSIF jsonb_typeof(shoal_row) = 'array' THEN
+        IF jsonb_array_length(shoal_row) <> cardinality(ARRAY[{features}]) THEN
+            RAISE 'the array must have these features: %', array_to_string(ARRAY[{features}], ', ');
+        END IF;
+        SELECT jsonb_object_agg(n, shoal_row -> (i::int - 1)) INTO shoal_row
+        FROM unnest(ARRAY[{features}]) WITH ORDINALITY AS f(n, i);
+    END IF;
+    IF NOT shoal_row ?& ARRAY[{names}] THEN
+        RAISE 'the row must have these columns: %', array_to_string(ARRAY[{names}], ', ');
+    END IF;
+    RETURN (SELECT {expression} FROM jsonb_to_record(shoal_row) AS shoal_source({columns}));
 END

@@ -23,6 +23,10 @@ SELECT rootpage, (SELECT count(*) FROM sqlite_master
                   WHERE type = 'trigger' AND tbl_name = :name AND name GLOB :triggers)
 FROM sqlite_master WHERE type = 'table' AND name = :name AND rootpage > 0;
 
+-- name: other_triggers
+SELECT 1 FROM sqlite_master
+WHERE type = 'trigger' AND tbl_name = :name COLLATE NOCASE AND name NOT GLOB 'shoal_changes_*';
+
 -- name: unique_indexes
 SELECT origin FROM pragma_index_list(:name) WHERE "unique";
 

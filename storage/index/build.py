@@ -18,7 +18,6 @@ from shoal.storage.index.locator import SKIPPED, RepeatedId, bits_for, hashed
 from shoal.storage.index.page_table import COLUMNS, NewPageTable
 from shoal.storage.index.stored import State, StoredIndex, Tables, as_matrix
 from shoal.storage.layout import numbered
-from shoal.storage.names import Name
 from shoal.storage.page_format import rows_per_page
 from shoal.storage.paging import widest_axes
 from shoal.storage.tables import Column, Sort, Values, as_integers
@@ -102,8 +101,7 @@ class Builder:
             keys = numbered_keys(extract, 0)
             if repeated := store.load(self._workspace, tables.keys, columns, keys, key=len(key)):
                 raise not_unique(key, repeated)
-            by_id = Name(None, f"{tables.keys.name}_id")
-            store.run(f"CREATE UNIQUE INDEX {by_id.sql} ON {tables.keys.sql} (id)")
+            store.add_index(tables.keys, "id", unique=True)
 
 
 def numbered_keys(extract: Extract, start: int) -> Iterator[list[Values]]:

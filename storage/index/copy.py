@@ -90,13 +90,13 @@ class IndexCopy(Extract):
             keyed_blocks=keyed,
         )  # fmt: skip
 
-    def _key_words(self) -> Iterator[Ints]:
+    def key_words(self) -> Iterator[Ints]:
         if self._keys is None:
             return iter(self.ids)
         by_id = Vector(self._workspace, self.state.next_id)
         pairs = (
             np.column_stack([block.values[:, 0].astype(np.int64), words])
-            for block, words in zip(self._keys, self._keys._key_words(), strict=True)
+            for block, words in zip(self._keys, self._keys.key_words(), strict=True)
         )
         scatter(self._workspace, pairs, by_id)
         return map(by_id.take, self.ids)

@@ -8,23 +8,18 @@ from shoal.engine.arrays import Ints
 from shoal.engine.workspace import Workspace
 from shoal.storage.captures import Captures, Following
 from shoal.storage.catalog import Catalog, IndexEntry
-from shoal.storage.change_log import ChangeLog
+from shoal.storage.change_log import ChangeLog, NeedsRebuild
 from shoal.storage.extract import Extract
 from shoal.storage.index.build import ID, numbered_keys
 from shoal.storage.index.editor import Editor, RepeatedKey
 from shoal.storage.index.page_table import PageTable
 from shoal.storage.index.stored import State, StoredIndex, Tables
 from shoal.storage.layout import numbered
-from shoal.storage.names import quote
 from shoal.storage.tables import Selection, Sort, as_integers
 
 LEAST_LIMIT = 2000  # this many changes are always applied in place
 
 _MOST_CHANGES = 200_000
-
-
-class NeedsRebuild(Exception):
-    """The changes cannot be applied in place. The transaction must be rolled back."""
 
 
 def lock_key(catalog: Catalog, name: str) -> str:
@@ -51,8 +46,8 @@ def apply_changes(
     state, editor, keys = index.state, Editor(index), Tables.of(catalog, entry.token).keys
     reader = Following(*entry.state["following"])
     logged = log.unread_keys(reader.position, selection.key)
-    listed = ", ".join(quote(column.name) for column in selection.key)
-    arrivals = Extract(workspace, replace(selection, where=f"({listed}) IN ({logged})"))
+    where = log.is_unread(reader.position, selection.key)
+    arrivals = Extract(workspace, replace(selection, where=where))
     arrivals.read(database, None, on_globe=index.space.on_globe, strict=False)
     arrivals.settle_widths(state.widths)
     if arrivals.widths != state.widths:
@@ -64,8 +59,7 @@ def apply_changes(
             raise NeedsRebuild
     else:
         columns = numbered(arrivals.columns)
-        as_stored = log.unread_keys(reader.position, columns)
-        rows = f"FROM {keys.sql} WHERE ({', '.join(c.name for c in columns)}) IN ({as_stored})"
+        rows = f"FROM {keys.sql} WHERE {log.is_unread(reader.position, columns)}"
         gone = _integers([each for (each,) in database.run(f"SELECT id {rows}")])
         database.run(f"DELETE {rows}")
         try:
@@ -80,10 +74,8 @@ def apply_changes(
             state.next_id += len(block)
     except RepeatedKey:
         raise NeedsRebuild from None
-    if log.may_miss_deletes(selection.table, selection.key):
-        ((count,),) = database.run(f"SELECT count(*) FROM {selection.table.name.sql}")
-        if count != state.rows + state.skipped:
-            raise NeedsRebuild
+    if not log.agrees(selection, state.rows + state.skipped):
+        raise NeedsRebuild
 
     assert isinstance(index.store, PageTable)
     index.store.flush()

@@ -2,8 +2,10 @@
 
 import os
 import re
+import weakref
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from copy import copy
 from typing import Any
 from urllib.parse import quote
 
@@ -26,6 +28,7 @@ class PostgresAddress:
 
     def __init__(self, target: Any) -> None:
         self._engine = None
+        self._open: weakref.WeakSet[psycopg.Connection[Any]] = weakref.WeakSet()
         if not isinstance(target, str):
             self._engine = target if target.dialect.driver == "psycopg" else None
             target = target.url.render_as_string(hide_password=False).replace(" ", "%20")
@@ -67,6 +70,16 @@ class PostgresAddress:
                 raise
             raise _translated(error) from None
 
+    def apart(self) -> "PostgresAddress":
+        other = copy(self)
+        other._open = weakref.WeakSet()
+        return other
+
+    def interrupt(self) -> None:
+        with suppress(RuntimeError, psycopg.Error):  # it opened or closed one meanwhile; ask again
+            for connection in list(self._open):
+                connection.cancel_safe()
+
     def _connect(self) -> psycopg.Connection[Any]:
         connection: psycopg.Connection[Any]
         if self._engine is None:
@@ -76,6 +89,7 @@ class PostgresAddress:
             connection = pooled.driver_connection
             pooled.detach()
             connection.rollback()
+        self._open.add(connection)
         connection.autocommit, connection.prepare_threshold = True, None
         if connection.info.server_version < _OLDEST_SERVER * 10_000:
             connection.close()

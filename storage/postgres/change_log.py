@@ -1,7 +1,9 @@
 """PostgreSQL's change log: a row for each statement, with its transaction and its keys as text.
 
 Transactions do not commit in the order of any counter, so a position is a snapshot, and what is
-unread is what that snapshot could not see. A row with no keys demands a rebuild.
+unread is what that snapshot could not see, but for any transactions of the reader's own that are
+listed after it. A row with no size demands a rebuild; with an empty array, it stands for others'
+rows that were forgotten.
 """
 
 from collections.abc import Sequence
@@ -105,10 +107,19 @@ class PostgresChangeLog(ChangeLog):
         )
         return horizon
 
+    def latest(self, position: Any) -> Any:
+        (found,) = self.database.run(f"SELECT count(*), max(xid::text) {self._after(position)}")
+        return found if found[0] else None
+
+    def past_own(self, position: Any, start: Any) -> Any:
+        return f"{position} {self.database.run('SELECT pg_current_xact_id()::text')[0][0]}"
+
     def _after(self, position: Any) -> str:
+        snapshot, *own = position.split()
+        skipped = f" AND (xid <> ALL ({literal('{' + ','.join(own) + '}')}) OR c0 = '{{}}')"
         return (
-            f"FROM {self.name.sql} WHERE NOT pg_visible_in_snapshot(xid, {literal(position)}) "
-            "AND pg_visible_in_snapshot(xid, pg_current_snapshot())"
+            f"FROM {self.name.sql} WHERE NOT pg_visible_in_snapshot(xid, {literal(snapshot)}) "
+            f"AND pg_visible_in_snapshot(xid, pg_current_snapshot()){skipped * bool(own)}"
         )
 
     def _members(self, table: Table) -> list[tuple[Any, ...]]:

@@ -62,6 +62,12 @@ class SqliteAddress:
             kind = InputError if code in _USERS_FAULT else ShoalError
             raise kind(f"{self._path.name}: {error}") from error
 
+    def apart(self) -> "SqliteAddress":
+        return self
+
+    def interrupt(self) -> None:
+        """There is no server, and whoever holds up a job holds up its cancelling too."""
+
     def _check_exists(self) -> None:
         if re.search(r"password\s*=|:/|@", str(self._path), re.I) and not self._path.exists():
             raise InputError("there is no such SQLite file; a PostgreSQL URL begins postgresql://")

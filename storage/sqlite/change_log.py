@@ -9,7 +9,7 @@ from typing import Any
 
 from shoal.storage.change_log import MOST_KEYS, ChangeLog
 from shoal.storage.names import quote
-from shoal.storage.tables import Column, Table
+from shoal.storage.tables import Column, Selection, Table
 
 _EVENTS = ("insert", "update", "delete")
 
@@ -72,10 +72,21 @@ class SqliteChangeLog(ChangeLog):
         self.database.run(f"DELETE FROM {self.name.sql} WHERE number < {horizon:d}")
         return horizon
 
-    def may_miss_deletes(self, table: Table, key: Sequence[Column]) -> bool:
+    def latest(self, position: Any) -> Any:
+        return last if (last := self.position()) != position else None
+
+    def past_own(self, position: Any, start: Any) -> Any:
+        return self.position() if position == start else position
+
+    def agrees(self, selection: Selection, rows: int) -> bool:
         """REPLACE fires no trigger for a row that it deletes over another unique column."""
-        indexes = self.database.query("unique_indexes", name=table.name.name)
-        return tuple(key) != table.key or bool(indexes)
+        table = selection.table
+        if selection.key == table.key and not self.database.query(
+            "unique_indexes", name=table.name.name
+        ):
+            return True
+        where = f" WHERE {selection.filter}" * bool(selection.where)
+        return self.database.run(f"SELECT count(*) FROM {table.name.sql}{where}") == [(rows,)]
 
     def _triggers(self, table: Table) -> list[tuple[Any, ...]]:
         return self.database.query(

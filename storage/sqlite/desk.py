@@ -17,6 +17,11 @@ _COMMIT_SECONDS = 30  # a commit may show this long after its last write to the 
 
 
 class SqliteDesk(Desk):
+    job_name = (
+        "coalesce(CASE WHEN json_valid(CAST(options AS TEXT)) "
+        "THEN json_extract(CAST(options AS TEXT), '$.name') END, name)"
+    )
+
     def __init__(self, database: Database, own_name: Callable[[str], Name], path: Path) -> None:
         super().__init__(database, own_name)
         self._path = path
@@ -35,12 +40,15 @@ class SqliteDesk(Desk):
     def own_mark(self) -> None:
         """There is one writer at a time."""
 
-    def wait(self, seconds: float) -> bool:
+    def wait(self, seconds: float, *, for_writes: bool) -> bool:
         """Without WAL a reader holds up writers, so this lets the file rest first."""
         end, before = time.monotonic() + seconds, self._stamps()
         while time.monotonic() < end:
             time.sleep(_POLL_SECONDS)
-            if (now := self._stamps()) == before != self._seen:
+            if (now := self._stamps()) == before != self._seen or (
+                len(now) > 1 and now != self._seen
+            ):
+                before = now
                 break
             before = now
         if before != self._seen:

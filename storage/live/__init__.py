@@ -1,0 +1,1 @@
+"""The state of a watched clustering, and changing its result in place."""
