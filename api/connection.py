@@ -218,7 +218,7 @@ class Clustering:
         """Stop capturing changes. The result stays as it is."""
         from shoal.jobs.watching import set_watch
 
-        set_watch(self._home, self._stored_name, None)
+        set_watch(self._home, self._home.entry(self._stored_name).name, None)
 
     def watching(self) -> dict[str, Any] | None:
         """If it is watched: the options, and `how` it is kept current."""

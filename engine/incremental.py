@@ -20,8 +20,9 @@ import numpy as np
 from shoal.engine.access import Neighbours, Rows
 from shoal.engine.arrays import Array, Ints, Mask
 from shoal.engine.density import Density, linked
-from shoal.engine.disjoint_set import flatten, sets_of, unite_pairs
+from shoal.engine.disjoint_set import flatten, sets_of, unite, unite_pairs
 from shoal.engine.distinct import first_of_each
+from shoal.engine.jit import kernel
 from shoal.engine.labels import CORE, NEW_LOCATION, NOISE, code_of, is_core, part_of
 from shoal.engine.workspace import Workspace
 
@@ -56,6 +57,9 @@ class Region(Protocol):
     def near(self, numbers: Ints, reach: float) -> Ints:
         """Ascending rows that are not gone, among them all that are within reach of these."""
 
+    def affected(self) -> Ints:
+        """`near` the changes, perhaps without rows that are core and linked whatever those do."""
+
     def portals(self, heads: Ints, lost: Ints) -> tuple[Ints, Ints]:
         """Rows from all over these clusters, and pairs of core ones that are still connected.
 
@@ -89,7 +93,7 @@ class Incremental:
         """The new code of every row of the region. Parts change only once all rows are read."""
         region = self._region
         changed = np.concatenate([region.arrived, region.gone])
-        around = self._around(changed)
+        around = self._indexed(region.affected(), changed)
         twins = self._find_cores(around)
         flips = self._flips
         ring = self._within(flips[np.isin(flips, changed)], around)
@@ -205,7 +209,7 @@ class Incremental:
         flatten(sets)
         leaders = np.empty(len(sets), np.int64)
         leaders[units] = indexed.numbers
-        unite_pairs(self._parent, np.column_stack([indexed.numbers, leaders[sets][units]]))
+        _follow(self._parent, indexed.numbers, units, leaders[sets])
         if known is not None:
             unite_pairs(self._parent, known)
         flatten(self._parent)
@@ -282,3 +286,9 @@ class Incremental:
 
     def _within(self, numbers: Ints, among: _Indexed) -> Ints:
         return np.asarray(among.numbers[self._nearest(among, numbers) >= 0])
+
+
+@kernel
+def _follow(parent: Ints, rows: Ints, units: Ints, leaders: Ints) -> None:
+    for place, row in enumerate(rows):
+        unite(parent, row, leaders[units[place]])

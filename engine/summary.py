@@ -95,7 +95,7 @@ def records_of(space: Space, block: Block, codes: Ints, numbers: Ints, parts: in
 def merged(space: Space, records: Array, parts: Ints) -> Array:
     """A record for each of the distinct `parts`, ascending, from those of its pieces."""
     order = np.lexsort([*records["least"].T[::-1], parts])
-    records, parts = records[order], parts[order]
+    records, parts = records.take(order), parts[order]
     starts = np.flatnonzero(np.diff(parts, prepend=SKIPPED))
     whole = records[starts]
     whole["part"] = parts[starts]

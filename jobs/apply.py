@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from shoal.engine.errors import InputError, ShoalError, suggestion
-from shoal.engine.options import parsed_parts
 from shoal.engine.progress import Progress
 from shoal.jobs import indexes, refresh, run, schedules, watching
 from shoal.jobs.definition import Job, Watching, without_flags
@@ -130,11 +129,7 @@ def _clustering(options: dict[str, Any]) -> _Declared:
     elif timezone is not None:
         raise InputError("a timezone goes with a schedule")
     overwrite = options.pop("overwrite", False) is True
-    asked, watch = options.pop("watch", False), None
-    if not isinstance(asked, bool | dict):
-        raise InputError("watch must be true, false, or its options, such as {drift = 0.2}")
-    if asked is not False:
-        (watch,) = parsed_parts([Watching], {} if asked is True else asked)
+    watch = Watching.declared(options.pop("watch", False))
     return _Declared(Job.of(table, algorithm, options), overwrite, cron, timezone or "UTC", watch)
 
 
@@ -149,7 +144,7 @@ def _apply_clustering(
     old = previous and schedules.schedule_of(home, plan.name.sql)
     watched = watching.facts_of(home, plan.name.sql) if previous else None
     if action != "unchanged" and not dry_run:
-        run.run(home, declared.job, progress, overwrite=declared.overwrite)
+        run.run(home, declared.job, progress, overwrite=declared.overwrite, watch=declared.watch)
     yield _step("clustering", name, action)
     if watched or declared.watch:
         wanted = asdict(declared.watch) if declared.watch else None
@@ -159,7 +154,7 @@ def _apply_clustering(
         elif wanted and not dry_run:
             refresh.watch(home, plan.name.sql, wanted, progress)
         elif not dry_run:
-            watching.set_watch(home, plan.name.sql, None)
+            watching.set_watch(home, plan.name, None)
         yield _step("watch", name, action)
     if old is None and declared.cron is None:
         return

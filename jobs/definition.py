@@ -183,6 +183,13 @@ class Watching:
     )
     history: int = option(KEPT_RUNS, whole(1, 100_000), "N", "How many runs the history keeps.")
 
+    @classmethod
+    def declared(cls, value: Any) -> "Watching | None":
+        """From the `watch` of a request or of a job file."""
+        if not isinstance(value, bool | dict):
+            raise InputError("watch must be true, false, or a table of its options")
+        return None if value is False else parsed_parts([cls], {} if value is True else value)[0]
+
 
 @dataclass
 class Job:

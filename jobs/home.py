@@ -103,6 +103,8 @@ class Home:
         with self.catalog(writes=True) as catalog:
             catalog.lock(None)
             entries = catalog.entries()
+            for watch in catalog.watches.all():  # a first run that was killed leaves one
+                catalog.watches.delete(watch.name)
             views.drop(catalog, entries)
             if catalog.is_installed():
                 from shoal.storage.index.upkeep import drop_indexes

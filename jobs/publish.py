@@ -234,7 +234,7 @@ class Publisher:
     def _add_scorer(self, catalog: Catalog, entry: Entry) -> None:
         from shoal.jobs.scoring import add_scorer
 
-        add_scorer(self.workspace, catalog, entry, self.plan.selection)
+        add_scorer(self.workspace, catalog, entry)
 
     @property
     def _seconds(self) -> float:

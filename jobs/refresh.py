@@ -70,16 +70,10 @@ def finish(home: Home, typed: str, resources: dict[str, Any], progress: Progress
 
 
 def watch(home: Home, typed: str, options: dict[str, Any], progress: Progress | None) -> Entry:
-    """If the first refresh fails, nothing is left of the watch."""
     asked, _ = parsed_parts((Watching, Resources), options)
-    was_watched = watching.set_watch(home, typed, asked)
     resources = {name: options.get(name) for name in asdict(Resources())}
-    try:
+    with watching.starting(home, home.entry(typed).name, asked):
         return refresh(home, typed, resources, progress)
-    except BaseException:
-        if not was_watched:
-            watching.set_watch(home, typed, None)
-        raise
 
 
 @dataclass

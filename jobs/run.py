@@ -14,7 +14,7 @@ from shoal.engine.progress import Progress
 from shoal.engine.task import Task
 from shoal.engine.workspace import Workspace
 from shoal.jobs import reading, watching
-from shoal.jobs.definition import Job, given
+from shoal.jobs.definition import Job, Watching, given
 from shoal.jobs.home import Home
 from shoal.jobs.plan import Plan, make_plan, matching_index
 from shoal.jobs.publish import Publisher
@@ -28,7 +28,7 @@ from shoal.storage.page_format import DamagedPage
 
 def run(
     home: Home, job: Job, progress: Progress | None, *, overwrite: bool = False,
-    resources: dict[str, Any] | None = None, then: Then = None,
+    resources: dict[str, Any] | None = None, then: Then = None, watch: Watching | None = None,
 ) -> Entry:  # fmt: skip
     """Cluster a table, and publish the result. `resources` override its own, for this run only."""
     started, plan = time.perf_counter(), make_plan(home, job, overwrite=overwrite)
@@ -38,7 +38,9 @@ def run(
         publisher = Publisher(
             home, plan, workspace, started, definition, lambda _: True, overwrite, then
         )
-        return _Run(home, plan, workspace, definition).execute(publisher, refit=True)
+        with watching.starting(home, plan.name, watch):
+            plan.is_watched |= watch is not None
+            return _Run(home, plan, workspace, definition).execute(publisher, refit=True)
 
 
 def rerun(

@@ -17,7 +17,6 @@ from shoal.engine.errors import InputError
 from shoal.engine.models import Mixture, Model
 from shoal.engine.tree_models import Representatives, Splits
 from shoal.engine.workspace import Workspace
-from shoal.jobs import reading
 from shoal.jobs.definition import Target
 from shoal.jobs.home import Home
 from shoal.jobs.predict import Predictor
@@ -49,15 +48,14 @@ def expression(home: Home, typed: str) -> str:
             return _Writer(source, predictor, selection, shown).sql()
 
 
-def add_scorer(workspace: Workspace, catalog: Catalog, entry: Entry, selection: Selection) -> None:
+def add_scorer(workspace: Workspace, catalog: Catalog, entry: Entry) -> None:
     """For `shoal.predict`, if the model of a result that is being published is small enough."""
     assert entry.basis is not None
     if entry.facts["clusters"] * sum(entry.basis.widths) > _MOST_SCORED:
         return
     with suppress(InputError):
         predictor = Predictor.of(entry, read_model(workspace, catalog, entry.result))
-        catalog.database.check_same_groups(selection.groups)
-        selection = reading.as_fitted(selection, predictor.space.fit, entry.basis.widths)
+        selection = predictor.selection(catalog.database, predictor.job.table, Target())
         sql = _Writer(catalog.database, predictor, selection, views.as_stored(catalog, entry)).sql()
         columns = list(dict.fromkeys(selection.features + selection.groups))
         catalog.desk.add_scorer(entry.result, columns, len(selection.features), sql)

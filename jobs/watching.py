@@ -1,11 +1,11 @@
 """Watching a clustering: what is kept to know its source's changes, and whether there are any."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from shoal.engine.errors import Busy
+from shoal.engine.errors import Busy, ShoalError
 from shoal.engine.options import changed_values, parsed
 from shoal.jobs.definition import Watching
 from shoal.jobs.home import Home
@@ -69,19 +69,31 @@ class Watched:
         )
 
 
-def set_watch(home: Home, typed: str, options: Watching | None) -> bool:
+def set_watch(home: Home, name: Name, options: Watching | None) -> bool:
     """Start a watch, change its options, or with None end it. Returns whether there was one."""
     with home.catalog(writes=True) as catalog:
-        name = catalog.named(typed).name
         catalog.lock(name)
         catalog.install()
-        old = Watched.of(catalog, catalog.named(typed).name)
+        old = Watched.of(catalog, name)
         if options is None:
             catalog.watches.delete(name.sql)
             Captures(catalog).tidy(must_remove=True)
         else:
             Watched(name, options, old.tracking if old else Tracking()).save(catalog)
     return old is not None
+
+
+@contextmanager
+def starting(home: Home, name: Name, options: Watching | None) -> Iterator[None]:
+    """Watch with any options. If the run inside fails, nothing is left of a new watch."""
+    is_new = options is not None and not set_watch(home, name, options)
+    try:
+        yield
+    except BaseException:
+        if is_new:
+            with suppress(ShoalError):
+                set_watch(home, name, None)
+        raise
 
 
 def facts_of(home: Home, typed: str) -> dict[str, Any] | None:

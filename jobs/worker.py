@@ -13,7 +13,7 @@ from typing import Any
 from shoal.engine.errors import InputError, ShoalError
 from shoal.engine.progress import Progress
 from shoal.jobs import refresh, run
-from shoal.jobs.definition import Job, without_flags
+from shoal.jobs.definition import Job, Watching, without_flags
 from shoal.jobs.home import Home
 from shoal.jobs.lookout import Lookout
 from shoal.jobs.schedules import request_due
@@ -133,12 +133,13 @@ class Worker:
                     home, request.name, self.resources, progress, then=published
                 )
             else:
-                job, overwrite = self._job(request)
+                job, overwrite, watch = self._job(request)
                 entry = run.run(
                     home,
                     job,
                     progress,
                     overwrite=overwrite,
+                    watch=watch,
                     resources=self.resources,
                     then=published,
                 )
@@ -151,7 +152,7 @@ class Worker:
             entry.facts["seconds"],
         )  # fmt: skip
 
-    def _job(self, request: Request) -> tuple[Job, bool]:
+    def _job(self, request: Request) -> tuple[Job, bool, Watching | None]:
         """A request never names a place on the worker's machine, or another database."""
         if not (request.source and request.algorithm):
             raise InputError("a request needs a source and an algorithm, or just a name to refresh")
@@ -165,9 +166,9 @@ class Worker:
         for name in options.keys() & {"scratch_dir", "store", "catalog_schema"}:
             raise InputError(f"{name} is for the worker to choose, and not for a request")
         overwrite = options.pop("overwrite", False) is True
-        return Job.of(
-            request.source, request.algorithm, {"name": request.name} | options
-        ), overwrite
+        watch = Watching.declared(options.pop("watch", False))
+        job = Job.of(request.source, request.algorithm, {"name": request.name} | options)
+        return job, overwrite, watch
 
     def _failed(self, request: Request, error: Exception) -> None:
         """What is wrong with the request or the data stays wrong. Anything else may pass."""

@@ -59,7 +59,7 @@ class Captures:
                 catalog.captures.save(replace(capture, source=""))
             token = secrets.token_hex(6)
             catalog.database.patiently(
-                lambda: self.log(token).install(table, selection.key), patience
+                lambda: self.log(token).install(table, selection.key), patience, [table.name]
             )
         epoch, now = secrets.token_hex(6), self.log(token).stamp(table) or ""
         capture = Capture(token, str(table.name), _key(selection), epoch, now, catalog.version, 0)

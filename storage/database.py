@@ -101,8 +101,13 @@ class Database(ABC):
             raise
         self.run("RELEASE shoal")
 
-    def patiently(self, action: Callable[[], Result], patience: float = PATIENCE) -> Result:
-        """Try again while others hold locks. Each try is short, so nobody queues behind it."""
+    def patiently(
+        self, action: Callable[[], Result], patience: float = PATIENCE, tables: Sequence[Name] = ()
+    ) -> Result:
+        """Try again while others hold locks. Each try is short, so nobody queues behind it.
+
+        The server's own upkeep of `tables` is asked to give way.
+        """
         start, said = time.monotonic(), False
         while True:
             try:
@@ -110,6 +115,10 @@ class Database(ABC):
             except Exception as error:
                 if not self._is_busy(error):
                     raise
+            if tables:
+                self._displace_upkeep(tables)
+                tables = ()
+                continue
             waited = time.monotonic() - start
             if waited > patience:
                 raise Busy(f"gave up after {patience} s: another connection holds a lock")
@@ -152,6 +161,9 @@ class Database(ABC):
     @abstractmethod
     def _briefly(self, action: Callable[[], Result]) -> Result:
         """Do something, or undo it and fail if it has to wait for a lock for long."""
+
+    def _displace_upkeep(self, tables: Sequence[Name]) -> None:
+        return
 
     @abstractmethod
     def _is_busy(self, error: Exception) -> bool: ...

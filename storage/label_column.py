@@ -120,7 +120,9 @@ class LabelColumn:
         with source.transaction(writes=True):
             table = source.table(self.selection.table.name.sql)
             if source.find_column(table, quote(self.name)) is None:
-                source.patiently(lambda: source.add_column(table, self.name, self._mark))
+                source.patiently(
+                    lambda: source.add_column(table, self.name, self._mark), tables=[table.name]
+                )
 
     def _update(self, source: Database, labels: str, only: str = "TRUE") -> int:
         """A row that the result lacks gets NULL."""

@@ -44,7 +44,7 @@ def swap(
     kept: set[str],
 ) -> None:
     """Point the views at a new result, and drop what they replace and the results not `kept`."""
-    store = catalog.database
+    store, old = catalog.database, previous.results - kept if previous else set()
 
     def attempt() -> None:
         for table in replaced:
@@ -54,10 +54,10 @@ def swap(
             store.run(f"DROP VIEW {view.sql}")
         for view, select in zip(view_names(name), selects, strict=False):
             store.replace_view(view, select)
-        _drop_results(catalog, previous.results - kept if previous else [])
+        _drop_results(catalog, old)
 
     with store.keeping_views():
-        store.patiently(attempt)
+        store.patiently(attempt, tables=_tables(catalog, old))
 
 
 def drop(catalog: Catalog, entries: list[Entry]) -> None:
@@ -75,7 +75,7 @@ def drop(catalog: Catalog, entries: list[Entry]) -> None:
             History(catalog).drop(entry.name)
 
     with store.keeping_views():
-        store.patiently(attempt)
+        store.patiently(attempt, tables=_tables(catalog, (t for e in entries for t in e.results)))
 
 
 def largest_clusters(catalog: Catalog, entry: Entry, limit: int | None) -> list[dict[str, Any]]:
@@ -120,6 +120,10 @@ def _own(catalog: Catalog, entry: Entry | None) -> list[Name]:
         return []
     pairs = zip(view_names(entry.name), Tables.of_result(catalog, entry.result), strict=False)
     return [view for view, table in pairs if catalog.database.view_reads(view, table)]
+
+
+def _tables(catalog: Catalog, tokens: Iterable[str]) -> list[Name]:
+    return [table for token in tokens for table in Tables.of_result(catalog, token)]
 
 
 def _drop_results(catalog: Catalog, tokens: Iterable[str]) -> None:

@@ -1,15 +1,19 @@
 #!/bin/sh
-# Makes sure that PostgreSQL's server programs are here. tests/server.py looks in the same places.
+# Makes sure that PostgreSQL's server programs and SQLite's shell are here.
 set -eu
 
-found() {
+found() {  # tests/server.py looks in the same places
   command -v pg_ctl >/dev/null || ls /usr/lib/postgresql/*/bin/pg_ctl >/dev/null 2>&1
 }
 
-if ! found && [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
-  echo "Installing PostgreSQL's server programs."
+wanted=
+found || wanted=postgresql
+command -v sqlite3 >/dev/null || wanted="$wanted sqlite3"
+
+if [ -n "$wanted" ] && [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
+  echo "Installing $wanted."
   apt-get update -qq
-  DEBIAN_FRONTEND=noninteractive apt-get install -y -qq postgresql
+  DEBIAN_FRONTEND=noninteractive apt-get install -y -qq $wanted
 fi
 
 if ! found; then

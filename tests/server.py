@@ -4,6 +4,7 @@ import os
 import pwd
 import shutil
 import socket
+import subprocess
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,8 +16,13 @@ PASSWORD = "s3cret-pw"
 
 
 class Server:
-    def __init__(self, port, programs):
-        self.port, self.programs = port, programs
+    def __init__(self, port, programs, control):
+        self.port, self.programs, self._control = port, programs, control
+
+    def restart(self, mode="fast"):
+        subprocess.run(
+            [*self._control, "restart", "-w", "-m", mode], check=True, capture_output=True
+        )
 
     def url(self, database, role="analyst"):
         return f"postgresql://{role}:{PASSWORD}@127.0.0.1:{self.port}/{database}"
@@ -35,12 +41,19 @@ def running_server(options=""):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
         probe.close()
+        control = [
+            str(_unprivileged(pg_ctl, Path(folder))),
+            "-D",
+            f"{folder}/data",
+            "-l",
+            f"{folder}/log",
+        ]
         executor = PostgreSQLExecutor(
-            str(_unprivileged(pg_ctl, Path(folder))), "127.0.0.1", port, f"{folder}/data", folder,
+            control[0], "127.0.0.1", port, f"{folder}/data", folder,
             f"{folder}/log", "-w", "postgres", postgres_options=options,
         )  # fmt: skip
         with executor:
-            server = Server(port, pg_ctl.resolve().parent)
+            server = Server(port, pg_ctl.resolve().parent, control)
             for role in ("analyst", "guest"):
                 server.as_superuser(f"CREATE ROLE {role} LOGIN PASSWORD '{PASSWORD}'")
             yield server

@@ -162,7 +162,7 @@ def test_a_batch_that_does_not_fit_is_taken_in_turns(lite, monkeypatch):
 
     def cramped(self, *arguments):
         start(self, *arguments)
-        self._room = min(self._room, 800)
+        self._room = 600 if len(self.arrived) + len(self.gone) > 4 else self._room
         sizes.append(len(self.arrived) + len(self.gone))
 
     monkeypatch.setattr(Region, "__init__", cramped)
@@ -255,3 +255,11 @@ def test_a_merge_rewrites_no_member(pg):
     assert (result.refresh().mode, set(pg.labels())) == ("incremental", {0})
     assert sorted(pg.column(f"SELECT count(*) FROM {table} GROUP BY xmin::text")) == [1, 4999]
     assert result.predict([[4000.5], [-5]]).tolist() == [0, -1]
+
+
+def test_a_dense_cluster_is_not_walked(lite, reads):
+    lite.points(np.indices((400, 500)).reshape(2, -1).T / 1000)
+    result = lite.cluster(columns="x,y", min_samples=5).watch()
+    lite.sql("DELETE FROM t WHERE id IN (0, 100250)", "INSERT INTO t VALUES (-1, 0.1005, 0.3)")
+    assert (result.refresh().mode, result.clusters, result.noise) == ("incremental", 1, 0)
+    assert sum(reads) < 10_000

@@ -226,10 +226,16 @@ def test_a_catalog_of_the_first_format_opens_and_upgrades(db):
     db.points([0, 1, 5])
     db.cluster()
     routines = [
-        "DROP ROUTINE shoal.cluster, shoal.refresh, shoal.cancel, shoal.wait"
+        "DROP ROUTINE shoal.cluster, shoal.refresh, shoal.cancel, shoal.wait",
+        "DROP ROUTINE shoal.predict(text, text), shoal.predict(text, anyelement)",
     ] * db.is_postgres
-    tables = (f"DROP TABLE {own(db, name)}" for name in ("requests", "schedules"))
-    db.sql(f"DROP VIEW {own(db, 'jobs')}", *routines, *tables)
+    tables = (
+        f"DROP TABLE {own(db, name)}"
+        for name in ("requests", "schedules", "watches", "run_log", "event_log")
+    )
+    db.sql(
+        *(f"DROP VIEW {own(db, name)}" for name in ("jobs", "runs", "events")), *routines, *tables
+    )
     db.sql(f"UPDATE {own(db, 'catalog_version')} SET version_num = '0001'")
     result = shoal.connect(db.url).clustering("r")
     assert (result.schedule(), result.predict([[0.5]]).tolist()) == (None, [0])

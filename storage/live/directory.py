@@ -1,6 +1,7 @@
 """Searching a ledger's districts: for the pages near some boxes, and for a page to take a row."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -41,16 +42,23 @@ class Directory:
 
     def near(self, lows: Floats, highs: Floats, reach: float) -> tuple[Pages, Ints]:
         """Some pages, and which of them are within reach of a box."""
+        pages, pairs = self.pairs(lows, highs, reach)
+        is_near = np.zeros(len(pages.numbers), bool)
+        for found in pairs():
+            is_near[found.items] = True
+        return pages, np.flatnonzero(is_near)
+
+    def pairs(
+        self, lows: Floats, highs: Floats, reach: float
+    ) -> tuple[Pages, Callable[[], Iterator[Found]]]:
+        """Some pages, and a scan of each box with each of them in its reach, box after box."""
         probes, every = Probes(lows, highs, np.full(len(lows), reach)), np.arange(len(lows))
         runs = self._all(self._runs, probes, every, 0 * every, 0 * every + len(self._edges) - 1)
         edges = self._edges[runs.items], self._edges[runs.items + 1]
         queries, entries, _ = self._all(self._districts, probes, runs.queries, *edges)
         pages = self.pages(np.unique(entries))
-        is_near = np.zeros(len(pages.numbers), bool)
-        spans = pages.starts[entries], pages.ends[entries]
-        for found in self._matches(self._metric, pages.regions, probes, queries, *spans):
-            is_near[found.items] = True
-        return pages, np.flatnonzero(is_near)
+        spans = queries, pages.starts[entries], pages.ends[entries]
+        return pages, partial(self._matches, self._metric, pages.regions, probes, *spans)
 
     def homes(self, spots: Floats) -> tuple[Pages, Ints]:
         """Some pages, and for each spot the nearest page of the nearest district."""

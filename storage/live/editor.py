@@ -99,17 +99,17 @@ def _replace(
     places = entries.repeat(root["pieces"][entries])
     before = places_of(old, root["district"][places])
     stays, by_number = ~np.isin(old["page"], dirty), root["district"].argsort()
-    pieces = np.concatenate([old[stays], pieces])
+    pieces = np.concatenate([_raw(old)[stays], _raw(pieces)]).view(old.dtype)
     arriving = by_number[np.searchsorted(root["district"], owners, sorter=by_number)]
     places = np.concatenate([places[stays], arriving])
     order = np.lexsort([pieces["page"], places])
-    pieces, places = pieces[order], places[order]
+    pieces, places = pieces.take(order), places[order]
 
     firsts = run_starts(pieces["page"])
     centres = (pieces["lows"] + pieces["highs"])[firsts[:-1]]
     order, starts, runs = _split(places[firsts[:-1]], centres, DISTRICT_PAGES)
     places, sizes = places[firsts[order[starts[:-1]]]], np.diff(firsts)[order]
-    pieces = pieces[spans(firsts[order], firsts[order] + sizes)]
+    pieces = pieces.take(spans(firsts[order], firsts[order] + sizes))
     starts, districts = np.append(0, sizes.cumsum())[starts], root["district"][places]
     for district in np.setdiff1d(touched, districts).tolist():
         for kind in (Kind.NODE, Kind.LOCATOR):
@@ -126,3 +126,8 @@ def _replace(
     if new.tobytes() != root.tobytes():
         ledger.save_root(new)
     parts.move(before, places_of(pieces, districts.repeat(np.diff(starts))))
+
+
+def _raw(records: Array) -> Array:
+    """NumPy copies these whole, and not field by field."""
+    return records.view(f"V{records.itemsize}")

@@ -4,12 +4,14 @@ from itertools import pairwise
 
 import numpy as np
 
+from shoal.engine import shadows
 from shoal.engine.access import Rows
 from shoal.engine.arrays import Array, Floats, Ints
-from shoal.engine.density import Density
+from shoal.engine.density import Density, fixed_weights
 from shoal.engine.distinct import numbers_of
 from shoal.engine.labels import is_core, part_of
-from shoal.engine.metrics import Chebyshev
+from shoal.engine.metrics import Chebyshev, Euclidean
+from shoal.engine.probes import Found
 from shoal.engine.workspace import Workspace
 from shoal.storage.index.directory import TooMany
 from shoal.storage.live.directory import Directory, Pages
@@ -81,6 +83,47 @@ class Region:
     def near(self, numbers: Ints, reach: float) -> Ints:
         rows = self.of_pages(self._load(*self._directory.near(*self._boxes(numbers), reach)))
         return np.concatenate([self.arrived, rows])
+
+    def affected(self) -> Ints:
+        """First the pages next to each change, and then those that their rows do not shadow."""
+        density, cargo, changed = (
+            self._density,
+            self._ledger.cargo,
+            np.append(self.arrived, self.gone),
+        )
+        assert density is not None
+        radius, first_axis = density.ball.radius, int(cargo.space.grouped)
+        if type(density.ball.metric) is not Euclidean or len(self._ledger.axes) < cargo.space.axes:
+            return self.near(changed, radius)
+        spots = self.spots(changed)
+        pages, pairs = self._directory.pairs(spots, spots, radius)
+        sides = (pages.regions.highs - pages.regions.lows)[:, first_axis:].max(axis=1)
+        share = (2 * density.min_samples / cargo.page_rows) ** (1 / cargo.space.dimensions)
+        reaches, inner = np.minimum(share * sides, radius / 2), []
+        for found in pairs():
+            inner.append(found.chosen(found.measures <= reaches[found.items]))
+            if sum(len(each.items) for each in inner) > most_rows(self._workspace, cargo):
+                raise TooMany
+        queries, items, _ = Found.joined(inner)
+        which, places = np.unique(items, return_inverse=True)
+        runs = np.array([self._spans[page] for page in self._load(pages, which).tolist()], np.int64)
+
+        weights = np.ones(self._count, np.int64)
+        if cargo.weighted:
+            weights = fixed_weights(
+                self.entries.cargo[:, cargo.space.features], density.min_samples
+            )
+        weights[changed] = 0
+        near = shadows.Surroundings(
+            self._points, weights, changed, np.searchsorted(queries, np.arange(len(changed) + 1)),
+            runs.reshape(-1, 2)[places], first_axis, radius,
+            int(density.needs(1, weighted=cargo.weighted)[0]),
+        )  # fmt: skip
+        is_exposed, room = np.zeros(len(sides), bool), np.empty(shadows.MOST_WITNESSES, np.int64)
+        is_exposed[which] = True
+        for found in pairs():
+            shadows.mark_exposed(near, pages.regions, found, room, is_exposed)
+        return np.append(self.arrived, self.of_pages(self._load(pages, np.flatnonzero(is_exposed))))
 
     def of_pages(self, pages: Ints) -> Ints:
         """The rows of pages that were read, ascending, but for those that are gone."""

@@ -91,4 +91,4 @@ def pieces_of(ledger: Ledger, parts: Parts, members: Ints) -> Iterator[Array]:
     edges = run_starts(root["pieces"].cumsum() * ledger.piece_type.itemsize // _TALLIED_BYTES)
     for districts in np.split(root["district"], edges[1:-1]):
         pieces = ledger.pieces(districts)
-        yield pieces[np.isin(pieces["record"]["part"], members)]
+        yield pieces.compress(np.isin(pieces["record"]["part"], members))

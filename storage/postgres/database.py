@@ -89,6 +89,14 @@ class PostgresDatabase(Database):
             self.run("SET LOCAL lock_timeout = DEFAULT")
             return result
 
+    def _displace_upkeep(self, tables: Sequence[Name]) -> None:
+        """Autovacuum yields only to one who has waited a second. This lock stops nobody else."""
+        for table in filter(self._oid, tables):
+            with suppress(errors.LockNotAvailable, errors.DeadlockDetected), self.savepoint():
+                self.run("SET LOCAL lock_timeout = 1500")
+                self.run(f"LOCK {table.sql} IN SHARE UPDATE EXCLUSIVE MODE")
+                self.run("SET LOCAL lock_timeout = DEFAULT")
+
     def _is_busy(self, error: Exception) -> bool:
         return isinstance(error, errors.LockNotAvailable | errors.DeadlockDetected)
 
