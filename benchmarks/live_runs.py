@@ -52,6 +52,8 @@ class Table:
         results = []
         for _ in range(times):
             self.change(**counts)
+            if times == 1:
+                self._bench.settle(self.db)
             results.append(timed(self.result.refresh))
             assert mode in (None, self.result.mode)
         return sorted(results)[times // 2]
@@ -104,14 +106,15 @@ def break_even(bench):
     """Half of the changes are deletes. First as Shoal chooses, and then always in place."""
     for kind in KINDS:
         table = Table(bench, kind, MILLION, spare=MILLION)
-        full = min(table.in_full() for _ in range(2))
+        table.refreshed(2, inserts=2000, deletes=2000)
         for share in (0.005, 0.01, 0.02, 0.05, 0.1, 0.25):
             counts = dict.fromkeys(("inserts", "deletes"), int(share * MILLION / 2))
             work = f"{kind}, {share:.1%} of {size(MILLION)} rows changed"
-            chosen = table.refreshed(1, None, **counts)
+            table.change(**counts)
+            full, chosen = table.in_full(), table.refreshed(1, None, **counts)
             report(f"{work}: {table.result.mode}", chosen, "Shoal, `--full`", full, "0.83x")
             if table.result.mode == "full":
-                with patch("shoal.jobs.increment._SHARE", 1):
+                with patch.dict("shoal.jobs.increment._SHARES", postgres=1, sqlite=1):
                     forced = table.refreshed(1, None, **counts)
                 report(f"{work}: forced {table.result.mode}", forced, "Shoal, `--full`", full)
         table.end()

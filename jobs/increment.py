@@ -41,7 +41,7 @@ from shoal.storage.result_tables import ResultWriter
 from shoal.storage.tables import Column, Selection
 
 LEAST_LIMIT = 2000  # this many changes are always applied in place
-_SHARE = 0.02  # of the rows; more changes than that are quicker to cluster afresh
+_SHARES = {"postgres": 0.02, "sqlite": 0.08}  # of the rows; more changes are quicker in a full run
 _MOST_PASSES = 3  # over the ledger, in all the regions of a batch
 
 
@@ -83,7 +83,8 @@ class Increment:
     def _check_worth(self, count: int | None, selection: Selection, features: int) -> None:
         state, rows = self._state, self.entry.facts["rows"]
         cargo = Cargo(Space(features, grouped=bool(selection.groups)), bool(selection.weight))
-        most = min(max(LEAST_LIMIT, _SHARE * rows), most_rows(self.workspace, cargo) // 4)
+        share = _SHARES[self.catalog.database.dialect]
+        most = min(max(LEAST_LIMIT, share * rows), most_rows(self.workspace, cargo) // 4)
         is_worn = state.pages > 64 + 4 * rows // cargo.page_rows
         if count is None or count > most or is_worn:
             raise NeedsRebuild
