@@ -48,11 +48,11 @@ def watch(
 def unwatch(name: str, as_json: bool, **where: Any) -> None:
     """Stop capturing a clustering's changes. Its result stays."""
     clustering = flags.connect(**where).clustering(name)
-    clustering.unwatch()
+    was_watched = clustering.unwatch()
     if as_json:
         console.print_json({"name": clustering.name, "watch": None})
     else:
-        console.say(f"{clustering.name} is not watched.")
+        console.say(f"{clustering.name} {'is no longer' if was_watched else 'was not'} watched.")
 
 
 @click.command()

@@ -214,14 +214,14 @@ class Clustering:
 
         return self._as(watch(self._home, self._stored_name, options, progress))
 
-    def unwatch(self) -> None:
-        """Stop capturing changes. The result stays as it is."""
+    def unwatch(self) -> bool:
+        """Stop capturing changes. The result stays as it is. Returns whether it was watched."""
         from shoal.jobs.watching import set_watch
 
-        set_watch(self._home, self._home.entry(self._stored_name).name, None)
+        return set_watch(self._home, self._home.entry(self._stored_name).name, None)
 
     def watching(self) -> dict[str, Any] | None:
-        """If it is watched: the options, and `how` it is kept current."""
+        """If it is watched: the options, `how` it is kept current, and a worker's last `error`."""
         from shoal.jobs.watching import facts_of
 
         return facts_of(self._home, self._stored_name)

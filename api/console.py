@@ -120,6 +120,8 @@ def print_summary(clustering: "Clustering") -> None:
 def print_watch(watch: dict[str, Any] | None) -> None:
     if watch is not None:
         say(_WATCHES[watch["how"]].format(**watch))
+        if watch["error"]:
+            say(f"A worker's last try failed: {watch['error']}")
 
 
 def _print_scores(c: "Clustering") -> None:

@@ -13,8 +13,10 @@ _SWAMPING = 20  # times the spread of all the other features together
 _SAMPLED_ROWS = 10_000
 
 
-def about_outcome(job: Job, facts: dict[str, Any]) -> Iterator[str]:
+def about_outcome(job: Job, facts: dict[str, Any], *, is_new_fit: bool) -> Iterator[str]:
     rows, skipped, clusters, noise = (facts[k] for k in ("rows", "skipped", "clusters", "noise"))
+    is_stale = not is_new_fit and (facts["chosen"] or job.data.scale != "none")
+    again = "a refresh with --refit, or " if is_stale else ""
     if not rows:
         cause = "no row meets the filter" if job.data.where else "the source has no rows"
         yield f"Nothing to cluster: {cause}. The result is empty."
@@ -25,10 +27,10 @@ def about_outcome(job: Job, facts: dict[str, Any]) -> Iterator[str]:
             "their cluster is NULL."
         )
     if rows > skipped and not clusters:
-        yield f"Every row is noise. Try {job.algorithm.for_more}."
+        yield f"Every row is noise. Try {again}{job.algorithm.for_more}."
     if clusters == 1 and job.algorithm.for_several and noise <= (rows - skipped) // 10:
         rest = "Nearly every row" if noise else "Every row"
-        yield f"{rest} is in one cluster. Try {job.algorithm.for_several}."
+        yield f"{rest} is in one cluster. Try {again}{job.algorithm.for_several}."
 
 
 def about_categories(extract: Extract) -> Iterator[str]:

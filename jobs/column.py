@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from shoal.engine.errors import ShoalError
+from shoal.engine.errors import Busy, ShoalError
+from shoal.jobs.home import Home
 from shoal.jobs.watching import Tracking, Watched
 from shoal.storage.captures import Captures, Following
 from shoal.storage.catalog import Catalog
@@ -27,18 +28,23 @@ def after_publishing(column: LabelColumn) -> Iterator[None]:
     try:
         yield
     except ShoalError as error:
-        raise ShoalError(f"{halfway}: {error}") from error
+        raise (Busy if isinstance(error, Busy) else ShoalError)(f"{halfway}: {error}") from error
     except KeyboardInterrupt:
         logging.getLogger("shoal").warning("%s.", halfway)
         raise
 
 
-def write_column(catalog: Catalog, column: LabelColumn, only: Only | None = None) -> int:
+def write_column(home: Home, column: LabelColumn, only: Only | None = None) -> int:
     """Returns how many rows changed. Neither users' triggers nor a watch start an endless round.
 
     A user's trigger could change other columns too. Then the writes are applied by the next
     refresh, but do not ask for one.
     """
+    with after_publishing(column), home.idle_catalog() as catalog:
+        return _write(catalog, column, only, home.row_patience)
+
+
+def _write(catalog: Catalog, column: LabelColumn, only: Only | None, patience: float) -> int:
     database, requests, captures = catalog.database, Requests(catalog), Captures(catalog)
     column.add(database)
     with database.transaction(writes=True):
@@ -55,7 +61,7 @@ def write_column(catalog: Catalog, column: LabelColumn, only: Only | None = None
             and captures.keeps(only.since)
         ):
             keys = [log.unread_keys(only.since.position, column.selection.key), only.keys]
-        changed = column.fill_from_view(database, keys)
+        changed = column.fill_from_view(database, keys, patience)
         requests.withdraw(newest, column.clustering if changed else None)
         if log and reader and changed:
             tracking.heard = log.past_own(tracking.heard, start)

@@ -10,6 +10,7 @@ from shoal.storage import views
 from shoal.storage.address import Address, address_of
 from shoal.storage.captures import Captures
 from shoal.storage.catalog import Catalog, Entry
+from shoal.storage.database import PATIENCE
 from shoal.storage.history import History
 
 
@@ -18,6 +19,7 @@ class Home:
     source: Address
     store: Address | None = None  # where results and catalog go, if not with the source
     catalog_schema: str | None = None
+    row_patience: float = PATIENCE  # seconds to wait for users' locks on the rows of a source
 
     def moved(self, store: Any, catalog_schema: str | None) -> "Home":
         """With another store or schema, where one is given."""

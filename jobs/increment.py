@@ -1,5 +1,6 @@
 """Applying a batch of changes to a watched result in place: ledger, labels, ids and clusters."""
 
+from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -42,6 +43,7 @@ from shoal.storage.tables import Column, Selection
 
 LEAST_LIMIT = 2000  # this many changes are always applied in place
 _SHARES = {"postgres": 0.02, "sqlite": 0.08}  # of the rows; more changes are quicker in a full run
+_MOST_REPEATS = 10  # a log this many times too long is not searched for repeated keys
 _MOST_PASSES = 3  # over the ledger, in all the regions of a batch
 
 
@@ -63,11 +65,15 @@ class Increment:
         if not (entry.basis and entry.fit and tracking.ledger and tracking.following):
             raise NeedsRebuild
         fit, widths = Fit(**entry.fit), entry.basis.widths
-        self._state, reader = State(**tracking.ledger), Following(*tracking.following)
+        self._state, reader = State(**deepcopy(tracking.ledger)), Following(*tracking.following)
         self._tables = layout.Tables.of_result(self.catalog, entry.result)
         captures, selection = Captures(self.catalog), reading.as_fitted(selection, fit, widths)
-        self._check_worth(captures.unread(selection, reader), selection, sum(widths))
-        log = captures.log(reader.token)
+        log, count = captures.log(reader.token), captures.unread(selection, reader)
+        most = self._most_changes(selection, sum(widths))
+        if count is not None and most < count <= _MOST_REPEATS * most:
+            count = log.distinct(reader.position, selection.key)
+        if count is None or count > most:
+            raise NeedsRebuild
         self.changes = changes = Changes(
             self.workspace, selection, log, reader.position, self._tables, self._state,
             on_globe=bool(data.lon), strict=data.missing == "error",
@@ -77,19 +83,18 @@ class Increment:
         arrivals.settle_widths(widths)
         self._space = replace(reading.space_of(self.job, arrivals, logged), fit=fit)
         rows = entry.facts["rows"] + arrivals.rows - len(changes.gone)
-        if arrivals.widths != widths or not log.agrees(selection, rows):
+        is_alike = arrivals.widths == widths and arrivals.joins(self._state.kinds)
+        if not (is_alike and log.agrees(selection, rows)):
             raise NeedsRebuild
 
-    def _check_worth(self, count: int | None, selection: Selection, features: int) -> None:
+    def _most_changes(self, selection: Selection, features: int) -> float:
         state, rows = self._state, self.entry.facts["rows"]
         cargo = Cargo(Space(features, grouped=bool(selection.groups)), bool(selection.weight))
         share = _SHARES[self.catalog.database.dialect]
         most = min(max(LEAST_LIMIT, share * rows), most_rows(self.workspace, cargo) // 4)
         is_worn = state.pages > 64 + 4 * rows // cargo.page_rows
-        if count is None or count > most or is_worn:
-            raise NeedsRebuild
-        if max(state.next_part, state.next_page) > MOST_PARTS // 2:
-            raise NeedsRebuild
+        is_spent = max(state.next_part, state.next_page) > MOST_PARTS // 2
+        return 0 if is_worn or is_spent else most
 
     def apply(self) -> list[Event] | None:
         """In the publishing transaction. It updates the entry and the watch, but saves neither.

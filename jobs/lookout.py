@@ -14,6 +14,9 @@ _MOST_DELAYS = 10  # a table that never rests is refreshed after this many times
 class _Seen:
     asked_at: float
     asked_for: Any = None
+    asked_with: Tracking | None = None
+    tries: int = 0  # in a row, that left the watch as it was
+    tracking: Tracking | None = None
     news: Any = None
     first: float = math.inf  # when news began to come
     last: float = math.inf
@@ -42,12 +45,14 @@ class Lookout:
         return dues
 
     def asked(self, name: str, now: float) -> None:
-        self._seen[name] = _Seen(now, self._seen[name].news)
+        seen = self._seen[name]
+        tries = 1 + seen.tries * (seen.tracking == seen.asked_with)
+        self._seen[name] = _Seen(now, seen.news, seen.tracking, tries)
 
     def _due(
         self, catalog: Catalog, entry: Entry, watched: Watched, seen: _Seen, now: float
     ) -> float:
-        tracking: Tracking = watched.tracking
+        seen.tracking = tracking = watched.tracking
         options, again = watched.options, seen.asked_at + watched.options.interval
         found = news(catalog, entry, tracking) if tracking.result else None
         if found != seen.news:
@@ -58,4 +63,7 @@ class Lookout:
         if found == seen.asked_for:
             return again
         delay = 0 if tracking.ledger or self.is_hasty else options.debounce
-        return min(seen.last + delay, seen.first + _MOST_DELAYS * delay)
+        due = min(seen.last + delay, seen.first + _MOST_DELAYS * delay)
+        if tracking == seen.asked_with:  # it failed, and a write since may have mended the cause
+            return max(due, min(seen.asked_at + 2.0 ** min(seen.tries - 1, 30), again))
+        return due

@@ -52,7 +52,7 @@ class Publisher:
         self.workspace.progress.stage("Summarising")
         summary = summarise(self.workspace, space, extract, labels)
         summary.skipped += extract.absent
-        facts = self._facts(extract, space, summary, labels)
+        facts = self._facts(extract, space, summary, labels, is_new_fit)
         fit = asdict(space.fit) if extract.rows > summary.skipped or not is_new_fit else None
         self._token = secrets.token_hex(6)
         self._ledger = self._build_ledger(extract, space, labels, summary)
@@ -115,13 +115,11 @@ class Publisher:
         """`from_run` writes the column of a source in another database."""
         if (column := self.plan.label_column) is not None:
             self.workspace.progress.stage("Writing the column")
-            with after_publishing(column):
-                if self.home.store is None:
-                    with self.home.idle_catalog() as catalog:
-                        entry.facts["written"] = write_column(catalog, column)
-                elif from_run is not None:
-                    with self.home.source.open() as source:
-                        entry.facts["written"] = from_run(source, column)
+            if self.home.store is None:
+                entry.facts["written"] = write_column(self.home, column)
+            elif from_run is not None:
+                with after_publishing(column), self.home.source.open() as source:
+                    entry.facts["written"] = from_run(source, column)
         entry.facts["seconds"] = self._seconds
         for warning in entry.facts["warnings"]:
             logging.getLogger("shoal").warning("%s", warning)
@@ -141,7 +139,7 @@ class Publisher:
         }  # fmt: skip
 
     def _facts(
-        self, extract: Extract, space: Space, summary: Summary, labels: Labels
+        self, extract: Extract, space: Space, summary: Summary, labels: Labels, is_new_fit: bool
     ) -> dict[str, Any]:
         facts: dict[str, Any] = {
             "rows": extract.rows,
@@ -158,7 +156,7 @@ class Publisher:
         if self.plan.job.algorithm.takes_categories:
             facts["categorical"] = [column.name for column in extract.categories]
         facts["warnings"] = [
-            *advice.about_outcome(self.plan.job, facts),
+            *advice.about_outcome(self.plan.job, facts, is_new_fit=is_new_fit),
             *advice.about_categories(extract),
             *labels.warnings,
             *advice.about_scales(space, extract),

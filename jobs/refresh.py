@@ -15,7 +15,7 @@ from shoal.engine.options import parsed_parts
 from shoal.engine.progress import Progress
 from shoal.engine.workspace import Workspace
 from shoal.jobs import watching
-from shoal.jobs.column import Only, after_publishing, write_column
+from shoal.jobs.column import Only, write_column
 from shoal.jobs.definition import Job, Resources, Watching, given
 from shoal.jobs.home import Home
 from shoal.jobs.plan import make_plan, select_logged
@@ -64,8 +64,7 @@ def finish(home: Home, typed: str, resources: dict[str, Any], progress: Progress
         home, Job.of(stored["table"], stored["algorithm"], stored["options"]), overwrite=False
     )
     if plan.label_column is not None:
-        with after_publishing(plan.label_column), home.idle_catalog() as catalog:
-            write_column(catalog, plan.label_column)
+        write_column(home, plan.label_column)
     return entry
 
 
@@ -97,8 +96,7 @@ class _FromLog:
         if self._column is not None:
             entry.facts["written"] = 0
         if self._column is not None and self._watched.tracking.unwritten:
-            with after_publishing(self._column), self.home.idle_catalog() as catalog:
-                entry.facts["written"] = write_column(catalog, self._column, self._only)
+            entry.facts["written"] = write_column(self.home, self._column, self._only)
         entry.facts["seconds"] = round(time.perf_counter() - self.started, 3)
         return entry
 
@@ -165,7 +163,9 @@ class _FromLog:
                     entry.facts |= {
                         "published": datetime.now(UTC).isoformat(timespec="seconds"),
                         "seconds": round(time.perf_counter() - self.started, 3),
-                        "warnings": list(advice.about_outcome(self._job, entry.facts)),
+                        "warnings": list(
+                            advice.about_outcome(self._job, entry.facts, is_new_fit=False)
+                        ),
                     }
                     catalog.save(entry)
                     History(catalog).add(entry, events, watched.options.history)

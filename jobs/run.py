@@ -72,7 +72,9 @@ class _Run:
 
     def execute(self, publisher: Publisher, *, refit: bool, full: bool = True) -> Entry:
         plan, job = self.plan, self.plan.job
-        tracking = watching.begin(self.home, plan.name, plan.selection) if plan.is_watched else None
+        tracking, written = None, plan.label_column and plan.label_column.name
+        if plan.is_watched:
+            tracking = watching.begin(self.home, plan.name, plan.selection, written or None)
         has_ledger = tracking is not None and plan.takes_changes(tracking.is_steady)
         publisher.tracking, plan.index = tracking, None if has_ledger else plan.index
         extract = self._from_index() or self._read(refit=refit)

@@ -14,6 +14,7 @@ from shoal.storage.catalog import Catalog, Entry, Watch
 from shoal.storage.database import PATIENCE
 from shoal.storage.filters import is_steady
 from shoal.storage.names import Name
+from shoal.storage.requests import Requests
 from shoal.storage.tables import Selection
 
 
@@ -98,15 +99,17 @@ def starting(home: Home, name: Name, options: Watching | None) -> Iterator[None]
 
 def facts_of(home: Home, typed: str) -> dict[str, Any] | None:
     with home.catalog(writes=False) as catalog:
-        watched = Watched.of(catalog, catalog.named(typed).name)
-    if watched is None:
-        return None
+        name = catalog.named(typed).name
+        watched = Watched.of(catalog, name)
+        if watched is None:
+            return None
+        error = Requests(catalog).last_error(name)
     tracking = watched.tracking
     how = "changes" if tracking.ledger else "reruns" if tracking.is_steady else "polling"
-    return {"how": how, **asdict(watched.options)}
+    return {"how": how, "error": error, **asdict(watched.options)}
 
 
-def begin(home: Home, name: Name, selection: Selection) -> Tracking:
+def begin(home: Home, name: Name, selection: Selection, written: str | None) -> Tracking:
     """Before a watched clustering's source is read whole: log whatever that read may miss.
 
     If the table is in use for long, a refresh does without triggers until the next time.
@@ -127,7 +130,7 @@ def begin(home: Home, name: Name, selection: Selection) -> Tracking:
             old.is_steady = False
             watched.save(catalog)
         tracking.follow(following)
-        tracking.is_steady = is_steady(selection)
+        tracking.is_steady = is_steady(selection, written)
     return tracking
 
 

@@ -7,10 +7,10 @@ import threading
 import time
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from shoal.engine.errors import InputError, ShoalError
+from shoal.engine.errors import Busy, InputError, ShoalError
 from shoal.engine.progress import Progress
 from shoal.jobs import refresh, run
 from shoal.jobs.definition import Job, Watching, without_flags
@@ -27,6 +27,7 @@ _LOOK_SECONDS = 1.0  # for dead workers' jobs, and for changed schedules
 _IDLE_RATIO = 3  # to the time that a look at many watches takes
 _REPORT_SECONDS = 0.5
 _MOST_BACKOFF = 30.0
+_ROW_PATIENCE = 1.0  # then the job is put back, so that others get their turn
 _log = logging.getLogger("shoal")
 
 
@@ -119,7 +120,7 @@ class Worker:
             if not Requests(catalog).settle(request, state, error=None, result=result):
                 raise ShoalError("the job was cancelled")
 
-        home = self.home.interruptible()
+        home = replace(self.home.interruptible(), row_patience=_ROW_PATIENCE)
         with _Reporter(self.home, request, home) as progress:
             if request.result is not None:  # only its column was left to write
                 entry = refresh.finish(
@@ -171,10 +172,11 @@ class Worker:
         return job, overwrite, watch
 
     def _failed(self, request: Request, error: Exception) -> None:
-        """What is wrong with the request or the data stays wrong. Anything else may pass."""
+        """What is wrong with the request or the data stays wrong. A lock passes; the rest may."""
         message = without_flags(str(error)) if isinstance(error, ShoalError) else repr(error)
         message = message.encode(errors="replace").decode().replace("\0", "?")
-        if isinstance(error, InputError | UnicodeError) or request.attempt >= MOST_ATTEMPTS:
+        attempts = request.attempt - isinstance(error, Busy)
+        if isinstance(error, InputError | UnicodeError) or attempts >= MOST_ATTEMPTS:
             state, due, outcome = "failed", 0.0, f"failed: {message}"
         else:
             pause = 2.0**request.attempt
@@ -184,7 +186,9 @@ class Worker:
                 f"will be tried again in {pause:g} s: {message}",
             )
         with self.home.catalog(writes=True) as catalog:
-            if not Requests(catalog).settle(request, state, error=message, due=due):
+            if not Requests(catalog).settle(
+                request, state, error=message, due=due, attempts=attempts
+            ):
                 state, outcome = "cancelled", "was cancelled"
         self.counts["retrying" if state == "queued" else state] += 1
         _log.warning("Job %d %s.", request.id, outcome)

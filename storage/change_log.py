@@ -56,6 +56,13 @@ class ChangeLog(ABC):
     def unread_keys(self, position: Any, key: Sequence[Column]) -> str:
         """A query for those keys, with repeats."""
 
+    def distinct(self, position: Any, key: Sequence[Column]) -> int:
+        """How many different ones they are."""
+        keys = f"({self.unread_keys(position, key)}) AS k"
+        return int(
+            self.database.run(f"SELECT count(*) FROM (SELECT DISTINCT * FROM {keys}) AS d")[0][0]
+        )
+
     def is_unread(self, position: Any, key: Sequence[Column]) -> str:
         """A condition on a table with these key columns."""
         return f"({', '.join(quote(c.name) for c in key)}) IN ({self.unread_keys(position, key)})"

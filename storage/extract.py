@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -83,6 +84,15 @@ class Extract:
     @property
     def feature_names(self) -> list[str]:
         return _feature_names(self.selection.features, self.widths)
+
+    @property
+    def kinds(self) -> list[str | None]:
+        return [each.kind if isinstance(each, NumberReader) else None for each in self._readers]
+
+    def joins(self, kinds: list[str | None]) -> bool:
+        """Whether a column would not mix kinds with earlier rows, whose `kinds` it completes."""
+        kinds[:] = [old or new for old, new in zip_longest(kinds, self.kinds)]
+        return all(new in (None, old) for old, new in zip(kinds, self.kinds, strict=True))
 
     def read(self, source: Database, store: str | None, *, on_globe: bool, strict: bool) -> None:
         """Read the rows, in types of the store's dialect. `strict` refuses missing values."""

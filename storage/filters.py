@@ -22,12 +22,15 @@ _OF_THE_MOMENT = re.compile(r"current_\w+|localtime\w*|\w*user|select|table|valu
 _CLOCK = re.compile(r"\b(now|today|tomorrow|yesterday)\b", re.IGNORECASE)
 
 
-def is_steady(selection: Selection) -> bool:
-    """Only if it is plainly made of the row's own columns, constants and simple functions."""
+def is_steady(selection: Selection, written: str | None = None) -> bool:
+    """Only if it is plainly made of the row's own columns, constants and simple functions.
+
+    The column that Shoal has `written` changes with no entry in the log.
+    """
     table = selection.table
     names = {
         lower(name) for name in (table.name.name, *(c.name for c in table.columns + table.key))
-    }
+    } - {lower(written or "")}
     for token in _TOKEN.finditer(selection.where or ""):
         word = lower(token["word"] or "")
         if token["call"]:

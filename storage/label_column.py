@@ -8,7 +8,7 @@ from shoal.engine.ids import ids_of
 from shoal.engine.labels import SKIPPED, Labels, part_of
 from shoal.engine.spill import Vector
 from shoal.engine.workspace import Workspace
-from shoal.storage.database import Database, duplicate_key
+from shoal.storage.database import PATIENCE, Database, duplicate_key
 from shoal.storage.extract import Extract, describe_key
 from shoal.storage.layout import numbered
 from shoal.storage.names import Name, quote, readings
@@ -78,20 +78,16 @@ class LabelColumn:
             f"{self._same_key(source)} AND {self._column} {source.differs} shoal_cluster LIMIT 1"
         )
 
-    def fill_from_view(self, source: Database, keys: Sequence[str] | None = None) -> int:
+    def fill_from_view(self, source: Database, keys: Sequence[str] | None, patience: float) -> int:
         """Returns how many rows changed. With queries for `keys`, it looks at no others."""
         labels, key = self._from_view(self.clustering), self.selection.key
         if keys is None:
-            return self._update(source, labels)
+            return self._update(source, labels, patience=patience)
         own = ", ".join(f"{self.selection.table.name.sql}.{quote(c.name)}" for c in key)
         names = ", ".join(f"k{place}" for place in range(len(key)))
         typed = ", ".join(source.cast(f"k{place}", column) for place, column in enumerate(key))
-        return sum(
-            self._update(
-                source, labels, f"({own}) IN (WITH k({names}) AS ({some}) SELECT {typed} FROM k)"
-            )
-            for some in keys
-        )
+        only = [f"({own}) IN (WITH k({names}) AS ({some}) SELECT {typed} FROM k)" for some in keys]
+        return self._update(source, labels, only, patience)
 
     def fill_from_run(
         self, workspace: Workspace, source: Database, extract: Extract, labels: Labels, ids: Vector
@@ -124,17 +120,21 @@ class LabelColumn:
                     lambda: source.add_column(table, self.name, self._mark), tables=[table.name]
                 )
 
-    def _update(self, source: Database, labels: str, only: str = "TRUE") -> int:
-        """A row that the result lacks gets NULL."""
+    def _update(
+        self, source: Database, labels: str, only: Sequence[str] = ("TRUE",),
+        patience: float = PATIENCE,
+    ) -> int:  # fmt: skip
+        """A row that the result lacks gets NULL. Between tries, it holds no row's lock."""
         update = f"UPDATE {self.selection.table.name.sql} SET {quote(self.name)} ="
-        matches = self._same_key(source)
-        statements = (
-            f"{update} shoal_cluster FROM {labels} "
-            f"WHERE {only} AND {matches} AND {self._column} {source.differs} shoal_cluster",
-            f"{update} NULL WHERE {only} AND {self._column} IS NOT NULL "
-            f"AND NOT EXISTS (SELECT 1 FROM {labels} WHERE {matches})",
-        )
-        return source.patiently(lambda: sum(map(source.change, statements)))
+        matches, statements = self._same_key(source), []
+        for some in only:
+            statements += [
+                f"{update} shoal_cluster FROM {labels} "
+                f"WHERE {some} AND {matches} AND {self._column} {source.differs} shoal_cluster",
+                f"{update} NULL WHERE {some} AND {self._column} IS NOT NULL "
+                f"AND NOT EXISTS (SELECT 1 FROM {labels} WHERE {matches})",
+            ]
+        return source.patiently(lambda: sum(map(source.change, statements)), patience)
 
     def _from_view(self, view: Name) -> str:
         return _labels(view, [column.name for column in self.selection.key], "cluster")

@@ -28,15 +28,15 @@ class NumberReader:
     def __init__(self, column: str) -> None:
         self.column = column
         self.width = 0  # numbers per row; 0 until a value has been seen
-        self._kind: str | None = None
+        self.kind: str | None = None  # such as numbers or dates, where values had to show it
 
     def read(self, values: Array | list[Any]) -> Floats:
         """[row, width], with NaN for what is missing."""
         if isinstance(values, list):
             plain = plain_numbers(values)
-            if plain is None or self.width > 1 or self._kind not in (None, "numbers"):
+            if plain is None or self.width > 1 or self.kind not in (None, "numbers"):
                 return self._one_by_one(values)
-            values, self._kind = plain, "numbers"
+            values, self.kind = plain, "numbers"
         matrix = values.reshape(len(values), -1) if values.ndim == 1 else values
         if not matrix.shape[1]:
             return np.full((len(matrix), self.width), np.nan)
@@ -54,9 +54,9 @@ class NumberReader:
                 raise BadValue(self.column, row, value, str(problem)) from None
             if found:
                 self._note_width(row, value, len(found))
-                self._kind = self._kind or kind
-                if kind != self._kind:
-                    problem_text = f"the column mixes {self._kind} and {kind}"
+                self.kind = self.kind or kind
+                if kind != self.kind:
+                    problem_text = f"the column mixes {self.kind} and {kind}"
                     raise BadValue(self.column, row, value, problem_text)
                 rows.append(row)
                 numbers.extend(found)

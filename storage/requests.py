@@ -137,6 +137,12 @@ class Requests:
             > 0
         )
 
+    def last_error(self, name: Name) -> str | None:
+        """That of the last try at a refresh that a watch asked for."""
+        c = self._c
+        tried = sa.select(c.error).where(c.name == str(name), c.started.is_not(None))
+        return self._execute(tried.order_by(c.id.desc()).limit(1)).scalar()
+
     def newest(self) -> int:
         return self._execute(sa.select(sa.func.max(self._c.id))).scalar() or 0
 

@@ -149,3 +149,35 @@ def test_a_worker_outlives_a_restart_of_the_server():
             db.sql("INSERT INTO t VALUES (4, 7)")
             until(lambda: db.labels() == [0, 0, 1, 1, 1])
         db.connection.close()
+
+
+def test_a_locked_row_holds_up_neither_its_writer_nor_other_jobs(pg):
+    pg.points([0, 50, 50])
+    pg.cluster(write_column="c").watch()
+    pg.sql("CREATE TABLE u AS SELECT id, x FROM t", "ALTER TABLE u ADD PRIMARY KEY (id)")
+    other = shoal.connect(pg.url).cluster("u", shoal.DBSCAN(eps=1), columns="x").watch()
+    pg.sql("INSERT INTO t (id, x) VALUES (3, 0.5)")
+    user = pg.connect()
+    user.execute("BEGIN; SET lock_timeout = 700; SELECT FROM t WHERE id = 0 FOR UPDATE")
+    with user, working(pg):
+        until(lambda: pg.column("SELECT count(*) FROM r") == [4])
+        pg.sql("INSERT INTO u VALUES (3, 9)")
+        until(lambda: len(other.history()) == 3)
+        user.execute("SELECT FROM t WHERE id = 3 FOR UPDATE; COMMIT")
+        until(lambda: pg.labels("t", "c") == [1, 0, 0, 1])
+
+
+def test_a_failing_refresh_is_not_tried_after_every_write(lite, command):
+    lite.points([0, 1, 5])
+    lite.cluster().watch()
+    lite.sql("INSERT INTO t VALUES (3, 'N/A')")
+    with working(lite):
+        until(lambda: jobs(lite) == [("failed",)])
+        began = time.monotonic()
+        for row in range(4, 24):
+            lite.sql(f"INSERT INTO t VALUES ({row}, 0)")
+            time.sleep(0.1)
+        assert len(jobs(lite)) <= 2 + np.log2(1 + time.monotonic() - began)
+        until(lambda: "'N/A' at id = 3" in command("show DB r", lite).out)
+        lite.sql("DELETE FROM t WHERE id = 3")
+        until(lambda: len(lite.labels()) == 23)

@@ -99,3 +99,15 @@ def test_a_wrong_file_changes_nothing(lite, command, tmp_path, old, new, message
     Path(path := tmp_path / "jobs.toml").write_text(FILE.replace(old, new))
     before, outcome = lite.relations(), command(f"apply DB {path}", lite)
     assert (outcome.status, message in outcome.err, lite.relations()) == (2, True, before)
+
+
+def test_apply_starts_changes_and_ends_a_watch(db, command, tmp_path):
+    db.points([0, 1, 5])
+    path, found = tmp_path / "jobs.toml", []
+    for watch in ("true", "true", "{ history = 5 }", "false"):
+        entry = 'table = "t"\nalgorithm = "dbscan"\ncolumns = ["x"]\neps = 1'
+        path.write_text(f"[clusterings.r]\n{entry}\nwatch = {watch}")
+        assert command(f"apply DB {path}", db).status == 0
+        clustering = shoal.connect(db.url).clustering("r")
+        found.append((clustering.watching() or {}).get("history"))
+    assert found == [1000, 1000, 5, None]

@@ -185,6 +185,37 @@ def test_a_bad_row_is_named_and_loses_nothing(lite):
     assert (result.refresh().mode, lite.labels()) == ("incremental", [0, 0, 1, 1, 1])
 
 
+def test_dates_and_numbers_do_not_mix_over_refreshes(db):
+    db.table("t", "id integer PRIMARY KEY, x text", [(0, "2024-01-01"), (1, "2024-01-01")])
+    result, index = db.cluster().watch(), shoal.connect(db.url).create_index("t", columns="x")
+    db.sql("INSERT INTO t VALUES (2, '20240101')")
+    for use in (result.refresh, lambda: index.nearest([[0]], 1)):
+        with pytest.raises(shoal.InputError, match="mixes dates and numbers"):
+            use()
+
+
+def test_a_renamed_enum_value(pg):
+    pg.sql("CREATE TYPE e AS ENUM ('a', 'b')")
+    pg.table("t", "id integer PRIMARY KEY, x float8, g e", [(0, 0, "a"), (1, 0, "a")])
+    result = pg.cluster(group_by="g").watch()
+    pg.sql("ALTER TYPE e RENAME VALUE 'a' TO 'z'", "INSERT INTO t VALUES (2, 0, 'z')")
+    result.refresh()
+    assert pg.sql("SELECT DISTINCT g::text, cluster FROM r") == [("z", 0)]
+
+
+def test_many_writes_to_one_row_are_one_change(lite):
+    lite.points([0, 1, 5])
+    result = lite.cluster().watch()
+    lite.sql("BEGIN", *["UPDATE t SET x = 2 WHERE id = 2"] * 2500, "COMMIT")
+    assert (result.refresh().mode, lite.labels()) == ("incremental", [0, 0, 0])
+
+
+def test_a_filter_on_the_written_column_is_polled(db):
+    db.table("t", "id integer PRIMARY KEY, x float8, c integer", [(0, 0, None), (1, 0, None)])
+    result = db.cluster(where="c IS NULL", write_column="c", overwrite=True).watch()
+    assert (result.watching()["how"], result.rows, result.refresh().rows) == ("polling", 0, 2)
+
+
 def test_a_row_that_replace_deletes_in_silence(lite):
     lite.table("t", "id integer PRIMARY KEY, x real, tag UNIQUE", [(0, 0, "a"), (1, 1, "b")])
     result = lite.cluster().watch()
@@ -252,7 +283,7 @@ def test_unwatch_and_drop_leave_nothing_behind(db, command):
     assert [run["rows"] for run in result.history()] == [6, 7, 8]
     assert len(shoal.connect(db.url).index("t_rtree").nearest([[0]], 99)[0].ravel()) == 8
     assert db.cluster(eps=4).watching()["history"] == 3
-    assert command("unwatch DB r", db).out == "r is not watched.\n"
+    assert command("unwatch DB r", db).out == "r is no longer watched.\n"
     assert (result.predict([[3]]).tolist(), result.refresh().mode) == ([1], "full")
     result.watch().drop()
     shoal.connect(db.url).index("t_rtree").drop()

@@ -109,8 +109,9 @@ SELECT pg_advisory_unlock(hashtextextended(%(key)s, 0));
 -- A table and all its partitions or children. For each: whether triggers would see every change to
 -- it, whether this role owns it, how many of a log's triggers it has, and a stamp of whatever can
 -- change its rows without firing them (TRUNCATE, a rewrite, a partition that came back, a trigger
--- that was off for a while, another column under an old name). A parent must be unable to gain a
--- foreign child, whose writes these triggers would fail: a unique index sees to that.
+-- that was off for a while, another column under an old name, a renamed value of any enum that a
+-- column of a user's type could hold). A parent must be unable to gain a foreign child,
+-- whose writes these triggers would fail: a unique index sees to that.
 WITH RECURSIVE tree(oid) AS (
     SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
     WHERE n.nspname = %(schema)s::text AND c.relname = %(name)s::text
@@ -131,7 +132,10 @@ SELECT n.nspname, c.relname,
                  (SELECT string_agg(xmin::text, ',' ORDER BY inhparent)
                   FROM pg_inherits WHERE inhrelid = c.oid),
                  (SELECT string_agg(concat_ws(' ', attnum, attname, atttypid), ',' ORDER BY attnum)
-                  FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0))
+                  FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0),
+                 (SELECT md5(string_agg(concat_ws(' ', e.oid, enumlabel), ',' ORDER BY e.oid))
+                  FROM pg_enum e WHERE EXISTS (SELECT FROM pg_attribute
+                                               WHERE attrelid = c.oid AND atttypid >= 16384)))
 FROM tree JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = c.relnamespace,
      LATERAL (SELECT count(*), string_agg(xmin::text, ',' ORDER BY tgname) AS stamp FROM pg_trigger
               WHERE tgrelid = c.oid AND tgname ~ %(triggers)s::text AND tgenabled = 'A') AS t

@@ -61,7 +61,7 @@ class Builder:
         self.state = State(
             kind, metric, p, extract.widths, axes.tolist(), capacity, has_integer_key,
             bits_for(extract.rows), _spacing(space, rows), built_rows=extract.rows,
-            skipped=places.rows, next_id=extract.rows,
+            skipped=places.rows, next_id=extract.rows, kinds=extract.kinds,
         )  # fmt: skip
         self._pages = NewPageTable(workspace)
         index = StoredIndex(token, self.state, self._pages, 0)

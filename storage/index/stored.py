@@ -56,6 +56,7 @@ class State:
     directory: dict[str, Any] = field(default_factory=dict)
     following: Sequence[Any] | None = None  # see `captures.Following`
     source_digest: str | None = None  # where there is no log
+    kinds: list[str | None] = field(default_factory=list)  # see `Extract.kinds`
 
 
 class Tables(NamedTuple):

@@ -50,7 +50,7 @@ def apply_changes(
     arrivals = Extract(workspace, replace(selection, where=where))
     arrivals.read(database, None, on_globe=index.space.on_globe, strict=False)
     arrivals.settle_widths(state.widths)
-    if arrivals.widths != state.widths:
+    if arrivals.widths != state.widths or not arrivals.joins(state.kinds):
         raise NeedsRebuild
 
     if state.has_integer_key:

@@ -41,7 +41,9 @@ class LedgerBuilder:
         rows = Spool.of(workspace, self._matrices(extract, cargo, labels, has_integer_key))
         axes = widest_axes(rows, space.axes)
         axes = np.union1d([0], axes[1:]) if space.grouped else axes
-        self.state = State(axes.tolist(), has_integer_key, extract.rows, labels.parts)
+        self.state = State(
+            axes.tolist(), has_integer_key, extract.rows, labels.parts, extract.kinds
+        )
         self._pages, self._places = NewPageTable(workspace), Spool[Ints](workspace)
         self._ledger = Ledger(token, cargo, self.state, self._pages, 0)
         self.columns = {"page": Vector(workspace, extract.rows)}

@@ -49,6 +49,7 @@ class State:
     has_integer_key: bool  # which is then a row's id
     next_id: int
     next_part: int
+    kinds: list[str | None]  # see `Extract.kinds`
     next_page: int = 1
     next_district: int = 1
     pages: int = 0

@@ -8,7 +8,7 @@ from shoal.engine import shadows
 from shoal.engine.access import Rows
 from shoal.engine.arrays import Array, Floats, Ints
 from shoal.engine.density import Density, fixed_weights
-from shoal.engine.distinct import numbers_of
+from shoal.engine.distinct import first_of_each, numbers_of
 from shoal.engine.labels import is_core, part_of
 from shoal.engine.metrics import Chebyshev, Euclidean
 from shoal.engine.probes import Found
@@ -95,7 +95,8 @@ class Region:
         radius, first_axis = density.ball.radius, int(cargo.space.grouped)
         if type(density.ball.metric) is not Euclidean or len(self._ledger.axes) < cargo.space.axes:
             return self.near(changed, radius)
-        spots = self.spots(changed)
+        distinct = changed[first_of_each(self._points[changed])]
+        spots = self.spots(distinct)
         pages, pairs = self._directory.pairs(spots, spots, radius)
         sides = (pages.regions.highs - pages.regions.lows)[:, first_axis:].max(axis=1)
         share = (2 * density.min_samples / cargo.page_rows) ** (1 / cargo.space.dimensions)
@@ -115,7 +116,7 @@ class Region:
             )
         weights[changed] = 0
         near = shadows.Surroundings(
-            self._points, weights, changed, np.searchsorted(queries, np.arange(len(changed) + 1)),
+            self._points, weights, distinct, np.searchsorted(queries, np.arange(len(distinct) + 1)),
             runs.reshape(-1, 2)[places], first_axis, radius,
             int(density.needs(1, weighted=cargo.weighted)[0]),
         )  # fmt: skip
