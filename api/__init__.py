@@ -7,10 +7,18 @@ from shoal.engine.errors import InputError, ShoalError
 
 if TYPE_CHECKING:
     from shoal.connection import Clustering, Connection, connect
-    from shoal.estimators import DBSCAN, HDBSCAN, OPTICS, AgglomerativeClustering, GridClustering
+    from shoal.estimators import (
+        DBSCAN,
+        GDBSCAN,
+        HDBSCAN,
+        OPTICS,
+        AgglomerativeClustering,
+        GridClustering,
+    )
     from shoal.indexes import Index
     from shoal.model_estimators import (
         CLARANS,
+        CLIQUE,
         CURE,
         ISODATA,
         PAM,
@@ -22,8 +30,10 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CLARANS",
+    "CLIQUE",
     "CURE",
     "DBSCAN",
+    "GDBSCAN",
     "HDBSCAN",
     "ISODATA",
     "OPTICS",
@@ -46,7 +56,8 @@ __all__ = [
 _HOMES = {
     "Index": "indexes",
     **dict.fromkeys(
-        ("DBSCAN", "OPTICS", "HDBSCAN", "GridClustering", "AgglomerativeClustering"), "estimators"
+        ("DBSCAN", "GDBSCAN", "OPTICS", "HDBSCAN", "GridClustering", "AgglomerativeClustering"),
+        "estimators",
     ),
     **dict.fromkeys(("Clustering", "Connection", "connect"), "connection"),
 }

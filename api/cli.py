@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import click
 
 from shoal import cli_index, cli_jobs, console, flags
-from shoal.engine.algorithms import ALGORITHMS, DBSCAN
+from shoal.engine.algorithms import ALGORITHMS
 from shoal.engine.declaration import Algorithm
+from shoal.engine.density_based import DBSCAN
 from shoal.engine.errors import InputError, ShoalError
 from shoal.jobs.definition import Cut, Data, Resources, Suggestion, Target
 

@@ -182,6 +182,7 @@ class Clustering:
     tree: dict[str, Any] | None = field(default=None, repr=False)  # BIRCH's
     chosen: dict[str, Any] | None = field(default=None, repr=False)  # an automatic eps or max_eps
     categorical: list[str] | None = field(default=None, repr=False)
+    repaired: int | None = field(default=None, repr=False)  # invalid shapes that were read
 
     @classmethod
     def of(cls, home: Home, entry: Entry) -> Self:

@@ -207,6 +207,8 @@ def print_suggestion(facts: dict[str, Any], db: str, as_json: bool) -> None:
 
 def _as_flag(name: str, value: Any) -> str:
     flag = f"--{name.replace('_', '-')}"
+    if name == "within":
+        value = [f"{column}={delta!r}" for column, delta in value]
     if isinstance(value, list | tuple):
         value = ",".join(value) if isinstance(value[0], str) else json.dumps(value)
     return flag if value is True else f"{flag} {shlex.quote(str(value))}"

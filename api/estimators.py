@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from shoal.engine import agglomerative, algorithms, hierarchies
+from shoal.engine import agglomerative, density_based, hierarchies
 from shoal.engine.arrays import Floats, Ints
 from shoal.engine.blocks import Block
 from shoal.engine.labels import NOISE, SKIPPED, is_core, part_of
@@ -25,8 +25,9 @@ class _ByRows(Estimator):
         from shoal.engine.task import Task
         from shoal.storage.sources import LooseRows
 
-        block, space = self._new(X), self._space
-        anchors = Block(self._values[self._rows], self.labels_[self._rows].astype(float))
+        block, space = self._new(X)
+        groups = None if self._groups is None else self._groups[self._rows]
+        anchors = Block(self._values[self._rows], self.labels_[self._rows].astype(float), groups)
         with Workspace(threads=self._threads) as workspace:
             source = LooseRows.of_blocks(workspace, space, [block], len(block))
             both = source.with_anchors([block], Spool.of(workspace, [anchors]))
@@ -46,7 +47,7 @@ class _ByRows(Estimator):
             from shoal.engine.predicting import Radii
 
             self._radii = Radii.by_id(labels.radii, Vector.holding(Workspace(), run.ids))
-        self._values = run.block.values.copy()
+        self._values, self._groups = run.block.values.copy(), run.block.groups
         self.n_clusters_ = int(self.labels_.max(initial=NOISE)) + 1
 
 
@@ -75,7 +76,7 @@ class _WithTree(Estimator):
 
 
 @dataclass(kw_only=True, eq=False)
-class DBSCAN(algorithms.DBSCAN, _ByRows):
+class DBSCAN(density_based.DBSCAN, _ByRows):
     """Exact DBSCAN, for `Connection.cluster` or for an array.
 
     On an array, `eps` defaults to 0.5. `metric="great-circle"` takes (longitude, latitude) in
@@ -86,12 +87,19 @@ class DBSCAN(algorithms.DBSCAN, _ByRows):
     n_jobs: int | None = jobs_option()
 
     def _suit_arrays(self, *, in_radians: bool) -> None:
-        self.eps = 0.5 if self.eps is None else self.eps
+        self.eps = 0.5 if self.eps is self.predicate is None else self.eps
         super()._suit_arrays(in_radians=in_radians)
 
     def _keep(self, run: Run) -> None:
         super()._keep(run)
         self.core_sample_indices_ = self._rows
+
+
+@dataclass(kw_only=True, eq=False)
+class GDBSCAN(DBSCAN):
+    """DBSCAN by the name of its generalised form. `predicate` may be a function of two rows."""
+
+    name = "gdbscan"
 
 
 @dataclass(kw_only=True, eq=False)

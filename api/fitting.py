@@ -1,6 +1,7 @@
 """What every estimator shares: scikit-learn's protocol, and running the engine on an array."""
 
 import logging
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from shoal.engine.arrays import Array, Floats, Ints, as_floats
 from shoal.engine.blocks import Block
-from shoal.engine.declaration import GREAT_CIRCLE, Algorithm
+from shoal.engine.declaration import GREAT_CIRCLE, Algorithm, is_function
 from shoal.engine.errors import InputError, suggestion
 from shoal.engine.labels import NOISE, PART_STEP, SKIPPED, Labels
 from shoal.engine.options import option, options_of, parsed, values_of, whole
@@ -79,7 +80,7 @@ class Estimator(Algorithm):
         earlier: "tuple[Fitted, list[Floats]] | None" = None,
     ) -> Self:  # fmt: skip
         """An array is a source whose only page is resident. It may add to an `earlier` tree."""
-        from shoal.engine.ids import Numbering
+        from shoal.engine.ids import Numbering, lowest_ids
         from shoal.engine.summary import summarise
         from shoal.engine.task import Task
         from shoal.storage.arrays import check_array, column_names
@@ -87,15 +88,16 @@ class Estimator(Algorithm):
 
         asked = parsed(type(self), self.get_params())
         asked._suit_arrays(in_radians=self.metric == "haversine")
-        asked.check()
-        block, space = self._read(asked, X) if earlier is None else (self._new(X), self._space)
-        if sample_weight is not None:
-            block.weights = as_floats(sample_weight, "sample_weight")
-            if block.weights.shape != (len(block),):
-                shape = block.weights.shape
-                raise InputError(f"sample_weight has shape {shape} but X has {len(block)} rows")
         with Workspace(threads=asked.n_jobs) as workspace:
+            block, space = self._read(workspace, asked, X) if earlier is None else self._new(X)
+            if sample_weight is not None:
+                weights = as_floats(sample_weight, "sample_weight")
+                if weights.shape != (len(block),):
+                    shape = weights.shape
+                    raise InputError(f"sample_weight has shape {shape} but X has {len(block)} rows")
+                block.weights = weights if block.weights is None else weights * block.weights
             check_array(block, space)
+            space = space.fitted([block], "none", None)
             source = LooseRows.of_blocks(workspace, space, [block], len(block))
             task = Task(workspace, space, source, getattr(asked, "random_state", None) or 0)
             if earlier is not None:
@@ -107,35 +109,73 @@ class Estimator(Algorithm):
             asked = asked.with_chosen(asked.choose(task))
             labels = asked.cluster(task)
             records = summarise(workspace, space, [block], labels, shapes=False).records
-            ids = Numbering(workspace, records, labels.parts, 0).finish().read(0, labels.parts)
-            codes = labels.codes.read(0, len(block))
-            self.labels_ = np.append([NOISE] * -SKIPPED, ids).repeat(PART_STEP).take(codes)
-            self._space, self.n_features_in_, self._threads = space, space.features, asked.n_jobs
+            numbered = Numbering(workspace, records, labels.parts, 0).finish()
+            ids, codes = numbered.read(0, labels.parts), labels.codes.read(0, len(block))
+            lowest = lowest_ids(workspace, labels, numbered).read(0, 2**62)
+            self.labels_ = np.append([NOISE] * -SKIPPED, lowest).repeat(PART_STEP).take(codes)
+            self._space, self._threads, shape = space, asked.n_jobs, getattr(X, "shape", ())
+            plain = 1 if space.shelf else space.features + len(self._apart[0])
+            self.n_features_in_ = (*shape[1:], plain)[0]
             self._names: list[str] | None = column_names(X) if earlier is None else self._names
             self._keep(Run(asked, block, labels, codes, ids))
+            self._readers: dict[int, Any] = {}
         for warning in labels.warnings:
             logging.getLogger("shoal").warning("%s", warning)
         return self
 
-    def _read(self, asked: Any, X: ArrayLike) -> tuple[Block, "Space"]:
-        from shoal.engine.features import Space
-        from shoal.storage.arrays import matrix
+    def _read(self, workspace: Workspace, asked: Any, X: ArrayLike) -> tuple[Block, "Space"]:
+        """It also settles `asked`, whose metric may follow from X."""
+        from shoal.engine.features import Fit
+        from shoal.engine.shelf import Shelf
+        from shoal.engine.spaces import space_for
+        from shoal.storage import arrays
+        from shoal.storage.tables import Form
 
-        values = matrix(as_floats(X, "X"))
-        if asked.metric == GREAT_CIRCLE and values.shape[1] != 2:
-            raise InputError(f"the {self.metric} metric needs 2 columns, not {values.shape[1]}")
-        return Block(self._as_degrees(values)), Space(values.shape[1], asked.metric or "euclidean")
+        (same, within), kinds = asked.attributes, None
+        parts, self._apart = arrays.split(X, same, list(within)), (same, list(within))
+        predicate = getattr(asked, "predicate", None)
+        wants_shapes = bool(
+            getattr(asked, "crs", None) or (predicate and not is_function(predicate))
+        )
+        asked.metric = metric = arrays.metric_for(
+            parts.main, asked.metric, wants_shapes=wants_shapes
+        )
+        asked.check_metric()
+        asked.check()
+        if form := Form.of(metric, asked.shaping):
+            found = arrays.read_objects(workspace, parts.main, form, Shelf(workspace))
+        elif asked.takes_categories:
+            every = range(np.shape(X)[-1]) if metric == "hamming" else asked.categorical
+            found = arrays.read_mixed(
+                parts.main, every, asked.numeric, keeps_null=not asked.is_ruled
+            )
+            kinds = [place in found.readers for place in range(found.block.values.shape[1])]
+        else:
+            values = arrays.matrix(as_floats(parts.main, "X"))
+            if metric == GREAT_CIRCLE and values.shape[1] != 2:
+                raise InputError(f"the {self.metric} metric needs 2 columns, not {values.shape[1]}")
+            found = arrays.ArrayRows(Block(self._as_degrees(values)), {})
+        block, self._readers, objects = arrays.joined_again(found.block, parts), *found[1:]
+        return block, space_for(
+            block.values.shape[1], metric, grouped=bool(same), gates=tuple(within.values()),
+            fit=Fit(is_category=kinds, crs=objects.crs if objects else None), options=asked.shaping,
+            shelf=objects.shelf if objects else None,
+        )  # fmt: skip
 
-    def _new(self, X: ArrayLike) -> Block:
-        """Rows for the fitted space."""
-        from shoal.storage.arrays import in_order, matrix, read_array
+    def _new(self, X: ArrayLike) -> tuple[Block, "Space"]:
+        """Rows for the fitted space, and that with a shelf that has their values too."""
+        from shoal.engine.shelf import Shelf
+        from shoal.storage.arrays import in_order, matrix, read_array, split
 
         if not hasattr(self, "_space"):
             raise NotFitted(f"this {type(self).__name__} is not fitted yet; call fit first")
-        X = in_order(X, self._names)
+        parts, space = split(in_order(X, self._names), *self._apart), self._space
         if self.metric == "haversine":
-            X = self._as_degrees(matrix(as_floats(X, "X")))
-        return read_array(X, self._space, "error").block
+            parts = parts._replace(main=self._as_degrees(matrix(as_floats(parts.main, "X"))))
+        with Workspace(threads=self._threads) as workspace:
+            if space.shelf is not None:
+                space = replace(space, shelf=Shelf(workspace, space.shelf.size, space.shelf.fill))
+            return read_array(workspace, parts, space, "error"), space
 
     def _as_given(self, distances: Floats) -> Floats:
         """In radians, under scikit-learn's haversine."""

@@ -31,7 +31,7 @@ def common(command: Any) -> Any:
 def declared(*declarations: type, only: Collection[str] | None = None) -> Callable[[Any], Any]:
     """Flags for declared options. Their values stay text; the declaration parses them.
 
-    An option with no metavar is a switch.
+    An option with no metavar is a switch, and one whose metavar ends with dots may be repeated.
     """
 
     def decorate(command: Any) -> Any:
@@ -42,7 +42,7 @@ def declared(*declarations: type, only: Collection[str] | None = None) -> Callab
             text = each.help + (f" [default: {each.default}]" if shown else "")
             command = click.option(
                 *each.flags, each.name, metavar=each.metavar or None, help=text,
-                is_flag=not each.metavar or None,
+                is_flag=not each.metavar or None, multiple=each.metavar.endswith("..."),
             )(command)  # fmt: skip
         return command
 

@@ -246,6 +246,6 @@ def _matrix(session: Session, points: ArrayLike, is_corner: bool = False) -> Flo
     names = [f"coordinate {axis + 1}" for axis in range(space.features)]
     finite = np.nan_to_num(values, nan=np.nan, posinf=0, neginf=0) if is_corner else values
     check(Block(finite), names, "", on_globe=space.on_globe, allow_missing=False)
-    if space.metric == "cosine" and not is_corner and not values.any(axis=1).all():
+    if space.is_angular and not is_corner and np.isnan(space.points(values)).any():
         raise InputError("a point of zeros has no direction")
     return values

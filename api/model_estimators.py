@@ -1,28 +1,26 @@
 """The methods with k clusters on arrays, in scikit-learn's style."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from shoal.engine import agglomerative, partitioners
-from shoal.engine.arrays import Floats, Ints
-from shoal.engine.blocks import Block
+from shoal.engine import agglomerative, partitioners, subspaces
+from shoal.engine.arrays import Floats, Ints, spans
 from shoal.engine.errors import InputError
 from shoal.engine.labels import NOISE, Labels, is_core, part_of
 from shoal.engine.workspace import Workspace
 from shoal.fitting import Estimator, Run, jobs_option, seed_option
 
 if TYPE_CHECKING:
-    from shoal.engine.features import Space
     from shoal.engine.models import Fitted, Model
 
 
 @dataclass(kw_only=True, eq=False)
-class Modelled(Estimator):
-    """Fitting sets `labels_`, `cluster_centers_`, `inertia_`, `n_clusters_`, `n_iter_`,
-    `silhouette_`, `sample_silhouette_`, and `scores_` for each k that was tried."""
+class _ByModel(Estimator):
+    if TYPE_CHECKING:
+        _fitted: "Fitted" = field(init=False)
 
     random_state: int | None = seed_option()
     n_jobs: int | None = jobs_option()
@@ -31,17 +29,13 @@ class Modelled(Estimator):
         """Each row's cluster."""
         return np.maximum(part_of(self._labelled(X).codes.read(0, 2**62)), NOISE)
 
-    def score(self, X: ArrayLike, y: None = None) -> float:
-        """The opposite of the rows' cost."""
-        return -float(np.nansum(self._costs(X)))
-
     def _labelled(self, X: ArrayLike, measures: tuple[str, ...] = ()) -> Labels:
         from shoal.engine.models import Models
         from shoal.engine.predicting import by_models
         from shoal.engine.task import Task
         from shoal.storage.sources import LooseRows
 
-        block, space = self._new(X), self._space
+        block, space = self._new(X)
         with Workspace(threads=self._threads) as workspace:
             models, source = (
                 Models.empty(workspace),
@@ -50,11 +44,20 @@ class Modelled(Estimator):
             models.fitted.append(self._fitted)
             return by_models(Task(workspace, space, source), models, measures)
 
+
+class Modelled(_ByModel):
+    """Fitting sets `labels_`, `cluster_centers_`, `inertia_`, `n_clusters_`, `n_iter_`,
+    `silhouette_`, `sample_silhouette_`, and `scores_` for each k that was tried."""
+
+    def score(self, X: ArrayLike, y: None = None) -> float:
+        """The opposite of the rows' cost."""
+        return -float(np.nansum(self._costs(X)))
+
     def _costs(self, X: ArrayLike) -> Floats:
         """NaN for a row that has no direction."""
-        block = self._new(X)
-        rows, costs = self._space.prepare(block, 0), np.full(len(block), np.nan)
-        costs[rows.numbers] = self._model.assign(self._space, rows.points).costs
+        block, space = self._new(X)
+        rows, costs = space.prepare(block, 0), np.full(len(block), np.nan)
+        costs[rows.numbers] = self._model.assign(space, rows.points).costs
         return costs
 
     def _keep(self, run: Run) -> None:
@@ -66,7 +69,7 @@ class Modelled(Estimator):
             raise InputError("X has no rows to fit")
         is_empty, ids = fitted.parts < 0, run.ids.copy()
         ids[is_empty] = np.arange(len(ids) - is_empty.sum(), len(ids))
-        self._fitted: Fitted = replace(fitted, parts=ids)
+        self._fitted = replace(fitted, parts=ids)
         self._model: Model = fitted.model
         self._order = ids.argsort()
         centres = self._model.centres[self._order]
@@ -74,6 +77,8 @@ class Modelled(Estimator):
         self.cluster_centers_ = (
             np.radians(centres[:, ::-1]) if self.metric == "haversine" else centres
         )
+        if self._space.shelf or (self._space.fit.is_category and not self._space.is_placed):
+            del self.cluster_centers_  # they are no rows of numbers
         self.n_clusters_, self.inertia_, self.n_iter_ = len(ids), facts["cost"], facts["iterations"]
         self.silhouette_, self.sample_silhouette_ = facts["silhouette"], facts["sample_silhouette"]
         self.scores_, self.exact_ = facts["scores"], facts["exact"]
@@ -154,14 +159,6 @@ class KModes(partitioners.KModes, Modelled):
     `cluster_centers_` has the original values, and `categorical_` the positions of the categories.
     """
 
-    def _read(self, asked: Any, X: ArrayLike) -> tuple[Block, "Space"]:
-        from shoal.engine.features import Fit, Space
-        from shoal.storage.arrays import read_mixed
-
-        block, self._readers = read_mixed(X, asked.categorical, asked.numeric)
-        kinds = [place in self._readers for place in range(block.values.shape[1])]
-        return block, Space(len(kinds), fit=Fit(is_category=kinds))
-
     def _keep(self, run: Run) -> None:
         super()._keep(run)
         codes, self.cluster_centers_ = self.cluster_centers_, self.cluster_centers_.astype(object)
@@ -169,7 +166,6 @@ class KModes(partitioners.KModes, Modelled):
             for cluster, code in enumerate(codes[:, place].tolist()):
                 self.cluster_centers_[cluster, place] = reader.original(code)
         self.categorical_, self.gamma_ = list(self._readers), self._model.gamma
-        del self._readers
 
 
 @dataclass(kw_only=True, eq=False)
@@ -207,3 +203,31 @@ class CURE(agglomerative.CURE, Modelled):
         values = self._space.unprepared(model.points)
         values = np.radians(values[:, ::-1]) if self.metric == "haversine" else values
         self.representatives_ = [values[model.owners == cluster] for cluster in self._order]
+
+
+@dataclass(kw_only=True, eq=False)
+class CLIQUE(subspaces.CLIQUE, _ByModel):
+    """CLIQUE, for `Connection.cluster` or for an array.
+
+    `labels_` has each row's lowest cluster, and `memberships_` every (row, cluster) pair. For each
+    cluster, `subspaces_` has its columns and `boxes_` its cover, as [box, column, (from, below)].
+    """
+
+    def _keep(self, run: Run) -> None:
+        assert run.labels.models is not None
+        assert run.labels.members is not None
+        if (fitted := next(iter(run.labels.models.fitted), None)) is None:
+            raise InputError("X has no rows to fit")
+        model: Any = fitted.model
+        self._fitted, self.n_clusters_ = replace(fitted, parts=run.ids[: len(model)]), len(model)
+        covers = list(model.covers())
+        self.subspaces_ = [tuple(covers[at][0].tolist()) for at in self._fitted.parts.argsort()]
+        self.boxes_ = [covers[at][1] for at in self._fitted.parts.argsort()]
+        self._pairs = np.concatenate([np.empty((0, 2), np.int64), *run.labels.members])
+        self._sets = part_of(run.codes)
+
+    @property
+    def memberships_(self) -> Ints:
+        starts, ends = np.searchsorted(self._pairs[:, 0], [self._sets, self._sets + 1])
+        clusters = self._fitted.parts[self._pairs[spans(starts, ends), 1]]
+        return np.column_stack([np.arange(len(starts)).repeat(ends - starts), clusters])

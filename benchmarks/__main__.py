@@ -2,7 +2,15 @@
 
 import sys
 
-from benchmarks import dbscan_runs, hierarchy_runs, index_runs, live_runs, partition_runs, quality
+from benchmarks import (
+    dbscan_runs,
+    hierarchy_runs,
+    index_runs,
+    live_runs,
+    object_runs,
+    partition_runs,
+    quality,
+)
 from benchmarks.bench import Bench, print_header
 
 SECTIONS = {
@@ -29,6 +37,9 @@ SECTIONS = {
         live_runs.live,
         live_runs.break_even,
         live_runs.incdbscan,
+        object_runs.polygons,
+        object_runs.distances,
+        object_runs.clique,
     )
 }
 

@@ -45,6 +45,29 @@ class Box(NamedTuple):
     high: Floats
 
 
+class Window(NamedTuple):
+    """Rows can be neighbours only if, on each of some extents, their gap is within reach."""
+
+    lows: Ints  # the axis on which a row's extent begins
+    highs: Ints  # and the one on which it ends, which for a point is the same
+    slacks: Floats  # to add to the reach
+    reach: float
+
+    def among(self, axes: Ints) -> "Window":
+        """The extents that lie on these axes."""
+        kept = np.isin(self.lows, axes) & np.isin(self.highs, axes)
+        return Window(self.lows[kept], self.highs[kept], self.slacks[kept], self.reach)
+
+    def around(self, axes: Ints, lows: Floats, highs: Floats) -> Box:
+        """For boxes on these axes: boxes that any page must meet, to hold a neighbour of theirs."""
+        window = self.among(axes)
+        below, above = (np.searchsorted(axes, side) for side in window[:2])
+        low, high = np.full(lows.shape, -np.inf), np.full(highs.shape, np.inf)
+        low[..., above] = np.nextafter(lows[..., below] - (self.reach + window.slacks), -np.inf)
+        high[..., below] = np.nextafter(highs[..., above] + (self.reach + window.slacks), np.inf)
+        return Box(low, high)
+
+
 class Directory(NamedTuple):
     """Where each page's rows lie."""
 

@@ -3,7 +3,15 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from shoal.engine.declaration import check_p, check_unit, metric_option, p_option
+from shoal.engine.declaration import (
+    FLAT,
+    POINTS,
+    Measured,
+    check_p,
+    check_unit,
+    metric_option,
+    p_option,
+)
 from shoal.engine.errors import InputError
 from shoal.engine.hierarchies import SingleLink
 from shoal.engine.options import choice, cluster_counts, distance, fraction, option, switch, whole
@@ -24,7 +32,7 @@ def _count_option() -> Any:
 
 
 @dataclass(kw_only=True, eq=False)
-class AgglomerativeClustering(Partitioner):
+class AgglomerativeClustering(Measured, Partitioner):
     """Merges the two nearest clusters again and again, and cuts the tree of those merges."""
 
     name = "linkage"
@@ -40,8 +48,6 @@ class AgglomerativeClustering(Partitioner):
         "ward", choice("ward", "complete", "average", "single"), "NAME",
         "The distance between clusters: ward, complete, average or single.",
     )  # fmt: skip
-    metric: str | None = metric_option()
-    p: float | str | None = p_option()
     exact: bool = option(False, switch, "", "Link all the rows, however many, and not a sample.")
 
     @property
@@ -63,10 +69,10 @@ class AgglomerativeClustering(Partitioner):
 
     def check(self) -> None:
         self.check_one_cut()
-        check_p(self.metric, self.p)
+        Measured.check(self)
         check_unit("distance_threshold", self.distance_threshold, self.metric)
-        if self.linkage == "ward" and self.metric in ("manhattan", "chebyshev", "minkowski"):
-            raise InputError(f"ward needs means, so for {self.metric} choose another --linkage")
+        if self.linkage == "ward" and self.metric not in (None, *FLAT, "correlation"):
+            raise InputError("ward needs means, so for this distance choose another --linkage")
         if self.linkage == "single" and isinstance(self.n_clusters, str):
             raise InputError("single linkage takes one k; try others with shoal cut")
 
@@ -83,6 +89,7 @@ class CURE(Partitioner):
 
     name = "cure"
     fitted_by = "cure.Cure"
+    metrics = POINTS
     usual_k = 2
 
     n_clusters: int | str | None = _count_option()

@@ -26,3 +26,9 @@ def as_floats(values: ArrayLike, name: str) -> Floats:
         return np.require(array, np.float64, ["C", "A", "W"])
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} must hold numbers only: {error}") from None
+
+
+def spans(starts: Ints, ends: Ints) -> Ints:
+    """The numbers of several ranges, one after another."""
+    sizes = ends - starts
+    return np.asarray(np.arange(sizes.sum()) + (starts - sizes.cumsum() + sizes).repeat(sizes))

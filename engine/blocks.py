@@ -10,6 +10,8 @@ from shoal.engine.errors import BadValue
 from shoal.engine.jit import kernel
 from shoal.engine.options import LARGEST
 
+MISSING_REFUSED = "missing values are not allowed"
+
 
 class _Missing:
     def __str__(self) -> str:
@@ -42,7 +44,7 @@ def check(
     """Refuse values that cannot be clustered, and turn infinities into missing values."""
     block.is_whole = _check_finite(block.values, names, allow_missing)
     if on_globe:
-        longitudes, latitudes = block.values[:, :1], block.values[:, 1:]
+        longitudes, latitudes = block.values[:, :1], block.values[:, 1:2]
         problem = "a latitude lies from -90 to 90; are longitude and latitude swapped?"
         _refuse(np.abs(latitudes) > 90, latitudes, names[1:], problem)
         problem = "a longitude lies from -180 to 360 degrees"
@@ -59,7 +61,7 @@ def _check_finite(values: Floats, names: Sequence[str], allow_missing: bool) -> 
         return True
     missing = ~np.isfinite(values)
     if not allow_missing:
-        _refuse(missing, values, names, "missing values are not allowed")
+        _refuse(missing, values, names, MISSING_REFUSED)
     values[missing] = np.nan
     problem = f"distances would overflow, so values must lie in the range ±{LARGEST:g}"
     _refuse(np.abs(values) > LARGEST, values, names, problem)

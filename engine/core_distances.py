@@ -6,6 +6,7 @@ squared over 32. Weights are DBSCAN's own, in fixed point, so the two agree on e
 
 import logging
 import math
+from functools import singledispatch
 from typing import NamedTuple
 
 import numpy as np
@@ -46,6 +47,7 @@ class _Lists(NamedTuple):
     is_full: Ints  # the lanes that have their weight
 
 
+@singledispatch
 def core_totals(forest: Forest, min_samples: int) -> Vector:
     """By position; infinite beyond the forest's ball."""
 
@@ -69,6 +71,7 @@ def core_totals(forest: Forest, min_samples: int) -> Vector:
     return cores
 
 
+@singledispatch
 def totals_of(forest: Forest, points: Floats, min_samples: int) -> Floats:
     """The same for any points, among the forest's rows."""
     asking = Tile.of(forest.workspace, forest.ball, Rows(points, np.arange(len(points)), None))

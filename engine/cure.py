@@ -21,10 +21,10 @@ from shoal.engine.disjoint_set import peek
 from shoal.engine.jit import inline, kernel
 from shoal.engine.lanes import WIDE, aligned, least_of
 from shoal.engine.method import Method
-from shoal.engine.models import Model, measure_of
+from shoal.engine.models import Model
 from shoal.engine.nearest import Measure, between, gather, to_point
 from shoal.engine.slabs import Slab
-from shoal.engine.tree_models import Representatives, means_of
+from shoal.engine.tree_models import Representatives
 
 _PARTITION_ROWS = 1024
 _REDUCTION = 3
@@ -74,8 +74,8 @@ class Cure(Method[CURE]):
             owners[members] = cluster
             rows += members[: self.asked.n_representatives]
         inside, space = owners >= 0, self.task.space
-        centres = means_of(space, slab.points[inside], slab.every_weight[inside], owners[inside])
-        shown = means_of(space, clusters.shown[rows], np.ones(len(rows)), np.arange(len(rows)))
+        centres = space.means(slab.points[inside], slab.every_weight[inside], owners[inside])
+        shown = space.means(clusters.shown[rows], np.ones(len(rows)), np.arange(len(rows)))
         return Representatives(
             centres, space.order(self.asked.p), points=shown, owners=owners[rows]
         )
@@ -111,7 +111,7 @@ class Cure(Method[CURE]):
             np.empty(axes),
             np.empty(len(clusters.sizes)),
         )
-        metric, stop = measure_of(space, space.order(asked.p)), self.task.workspace.stop
+        metric, stop = space.measure(space.order(asked.p)), self.task.workspace.stop
         names = names.copy()
         count = _merge_to(
             metric, clusters, room, names, left, asked.n_representatives, asked.shrink, stop

@@ -41,11 +41,6 @@ _LEAST_CHUNK = 64
 _GRAIN = 1 << 18
 
 
-def bytes_per_row(axes: int) -> int:
-    """The most memory that a task needs for each row of its tile, halo included."""
-    return 44 * axes + 120
-
-
 class _Solved(NamedTuple):
     """A tile's labels as far as it can know them alone, in page order."""
 
@@ -120,14 +115,18 @@ class Dbscan:
         self.workspace.split(_label_rest, len(rest.order), _GRAIN, *known, *attached)
         if self.count_locations:
             del core, rest, known, attached
-            np.add(solved.codes, first_of_each(rows.points) * NEW_LOCATION, out=solved.codes)
+            np.add(
+                solved.codes,
+                first_of_each(self.density.identities(rows.points)) * NEW_LOCATION,
+                out=solved.codes,
+            )
         return solved
 
     def _lack(self, tile: range, rows: Rows, index: Neighbours) -> Ints:
         """How much weight each sorted row's neighbourhood lacks for the row to be core."""
         lack = self.density.needs(len(index.order), weighted=rows.weights is not None)
         index.count(index, self.density.weights(rows, index), lack)
-        halo = Halo(self.pages, tile, self.density.ball)
+        halo = Halo(self.pages, tile, self.density)
         if halo:
             unsure = index.select((lack > 0) & halo.edge(rows.points)[index.order])
             still = lack[unsure.order]
@@ -146,7 +145,7 @@ class Dbscan:
         """
         start = self._start(tile)
         size = int(self.pages.directory.starts[tile.stop]) - start
-        halo = Halo(self.pages, tile, self.density.ball)
+        halo = Halo(self.pages, tile, self.density)
         if not halo:
             return size
         rows = self.pages.read(tile)
@@ -164,7 +163,7 @@ class Dbscan:
             if chunk.earlier:  # each seam is linked once, from its later side
                 pairs.append(seam.link(chunk))
                 if self.count_locations:
-                    seam.forget_locations(chunk)
+                    seam.forget_locations(chunk, self.density)
         own[edge] = seam.codes
         codes.write(start, own)
         return size
@@ -234,9 +233,9 @@ class _Seam:
         self._core.link(other, own_units, other_units, parent)
         return joins(members, parent)
 
-    def forget_locations(self, chunk: Chunk) -> None:
+    def forget_locations(self, chunk: Chunk, density: Density) -> None:
         """A point that an earlier tile also holds is no new location."""
-        first = first_of_each(np.concatenate([chunk.rows.points, self._points]))
+        first = first_of_each(density.identities(np.concatenate([chunk.rows.points, self._points])))
         self.codes[~first[len(chunk.rows.points) :]] &= ~NEW_LOCATION
 
 

@@ -1,10 +1,22 @@
 """What the algorithms' declarations share. They stay light, because `shoal --help` imports them."""
 
+import os
 from copy import copy
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from shoal.engine.errors import InputError
-from shoal.engine.options import changed_values, checked, choice, exponent, option, options_of
+from shoal.engine.options import (
+    Parser,
+    changed_values,
+    checked,
+    choice,
+    exponent,
+    names_or_places,
+    option,
+    options_of,
+    switch,
+)
 
 if TYPE_CHECKING:
     from shoal.engine.features import Space
@@ -18,21 +30,51 @@ CUTS = {
     "min_cluster_size": "--min-cluster-size",
 }  # fmt: skip
 
-_METRICS = ("euclidean", "manhattan", "chebyshev", "minkowski", "cosine", GREAT_CIRCLE)
+DOCUMENTS, SHAPES = "documents", "shapes"  # the metrics that --text and --geometry stand for
+FLAT = ("euclidean", "cosine", GREAT_CIRCLE)
+POINTS = (*FLAT, "manhattan", "chebyshev", "minkowski", "correlation")
+OBJECTS = ("jaccard", DOCUMENTS, SHAPES)
+RULED = ("hamming", "gower", "jaccard", DOCUMENTS)
+
 _ALIASES = {
-    "l2": "euclidean",
-    "l1": "manhattan",
-    "cityblock": "manhattan",
-    "haversine": GREAT_CIRCLE,
-}
+    "l2": "euclidean", "l1": "manhattan", "cityblock": "manhattan", "haversine": GREAT_CIRCLE,
+    "matching": "hamming",
+}  # fmt: skip
+_OWN = "python:"
+_functions: dict[str, Any] = {}
 
 
-def metric_option() -> Any:
-    return option(
-        None, choice(*_METRICS, **_ALIASES), "NAME",
-        "euclidean (the default), manhattan, chebyshev, minkowski or cosine; "
-        "great-circle goes with --lon and --lat.",
-    )  # fmt: skip
+def or_function(parse: Parser) -> Parser:
+    """A function is stored by a name that only this process knows, and is never imported by it."""
+
+    def parse_either(value: Any) -> Any:
+        if callable(value):
+            label = getattr(value, "__qualname__", type(value).__name__)
+            _functions[name := f"{_OWN}{label}@{os.getpid():x}.{id(value):x}"] = value
+            return name
+        return value if is_function(value) else parse(value)
+
+    return parse_either
+
+
+def is_function(name: Any) -> bool:
+    return isinstance(name, str) and name.startswith(_OWN)
+
+
+def function_named(name: str) -> Any:
+    if name not in _functions:
+        raise InputError(
+            f"this needs the Python function {name.removeprefix(_OWN).rpartition('@')[0]}, which "
+            "is not stored; cluster again from Python, under the same name"
+        )
+    return _functions[name]
+
+
+def metric_option(
+    help: str = "euclidean (the default), manhattan, chebyshev, minkowski, cosine or correlation.",
+) -> Any:
+    """It takes every name. `Algorithm.check_metric` knows which go with a method."""
+    return option(None, or_function(choice(*POINTS, *RULED, SHAPES, **_ALIASES)), "NAME", help)
 
 
 def p_option() -> Any:
@@ -57,10 +99,28 @@ def check_unit(name: str, length: float | str | None, metric: str | None) -> Non
 
 def flat_metric_option() -> Any:
     """For a method that needs coordinates, and not only distances."""
+    return metric_option("euclidean (the default), or cosine to cluster directions.")
+
+
+def categorical_option() -> Any:
     return option(
-        None, choice("euclidean", "cosine", GREAT_CIRCLE, l2="euclidean", haversine=GREAT_CIRCLE),
-        "NAME", "euclidean (the default), or cosine to cluster directions.",
+        (), names_or_places, "A,B", "Features that are categories, whatever their values look like."
+    )
+
+
+def numeric_option() -> Any:
+    return option((), names_or_places, "A,B", "Features that are numbers, likewise.")
+
+
+def damping_option() -> Any:
+    return option(
+        None, choice("log", "sqrt", "none", "binary"), "HOW",
+        "For --text, what a term's count becomes: log (1 + ln n, the default), sqrt, none, binary.",
     )  # fmt: skip
+
+
+def idf_option() -> Any:
+    return option(False, switch, "", "For --text, weigh each term by its rarity.")
 
 
 class Algorithm:
@@ -68,9 +128,10 @@ class Algorithm:
 
     name: ClassVar[str]
     cuts: ClassVar[tuple[str, ...]] = ()  # the options that say where a tree is cut, one at a time
-    takes_categories: ClassVar[bool] = False
+    metrics: ClassVar[tuple[str, ...]] = FLAT
     for_more: ClassVar[str] = ""  # what to try when everything is noise
     for_several: ClassVar[str] = ""  # and when everything is one cluster
+    overlaps: ClassVar[bool] = False  # a row may be in several clusters
     metric: str | None
 
     @property
@@ -83,9 +144,35 @@ class Algorithm:
         return ()
 
     @property
+    def notes(self) -> tuple[str, ...]:
+        """Its columns of `<name>_clusters` that are no numbers."""
+        return ()
+
+    @property
     def suits_index(self) -> bool:
         """Whether it may take its rows from an index, in the index's order."""
-        return True
+        return not self.is_ruled
+
+    @property
+    def is_ruled(self) -> bool:
+        """Whether its rows are more than points."""
+        return self.metric in (*RULED, SHAPES) or is_function(self.metric)
+
+    @property
+    def takes_categories(self) -> bool:
+        return self.metric in ("hamming", "gower")
+
+    @property
+    def shaping(self) -> dict[str, Any]:
+        """Those of its options that the space needs."""
+        if self.metric != DOCUMENTS:
+            return {}
+        return {name: getattr(self, name) for name in ("damping", "idf")}
+
+    @property
+    def attributes(self) -> tuple[tuple[Any, ...], dict[Any, float]]:
+        """The columns in which neighbours must be equal, and those in which they must be close."""
+        return (), {}
 
     @property
     def takes_changes(self) -> bool:
@@ -94,6 +181,24 @@ class Algorithm:
 
     def check(self) -> None:
         """Refuse parameters that do not go together."""
+
+    def check_metric(self) -> None:
+        from shoal.engine.algorithms import ALGORITHMS
+
+        metric = "gower" if is_function(self.metric) else self.metric or "euclidean"
+        if metric not in self.metrics:
+            what = {
+                DOCUMENTS: "text",
+                SHAPES: "geometry",
+                GREAT_CIRCLE: "--lon and --lat",
+                "jaccard": "sets",
+            }.get(metric, f"the {metric} metric")
+            what = "a metric of your own" if is_function(self.metric) else what
+            *others, last = (name for name, each in ALGORITHMS.items() if metric in each.metrics)
+            raise InputError(f"{self.name} cannot take {what}; {', '.join(others)} and {last} can")
+        for name in ("damping", "idf") * (self.metric != DOCUMENTS):
+            if getattr(self, name, None):
+                raise InputError(f"--{name} goes with --text")
 
     @property
     def sampled_parameters(self) -> dict[str, Any]:
@@ -152,3 +257,25 @@ class Algorithm:
         With no ball, every row follows the nearest sampled row.
         """
         return self, None
+
+
+@dataclass(kw_only=True, eq=False)
+class Measured(Algorithm):
+    """The options of a method that needs nothing but a distance."""
+
+    metrics: ClassVar[tuple[str, ...]] = (*POINTS, *RULED)
+
+    metric: Any = metric_option(
+        "euclidean (the default), manhattan, chebyshev, minkowski, cosine, correlation, hamming "
+        "(on categories) or gower (on mixed rows)."
+    )
+    p: float | str | None = p_option()
+    categorical: tuple[Any, ...] = categorical_option()
+    numeric: tuple[Any, ...] = numeric_option()
+    damping: str | None = damping_option()
+    idf: bool = idf_option()
+
+    def check(self) -> None:
+        check_p(self.metric, self.p)
+        if (self.categorical or self.numeric) and self.metric != "gower":
+            raise InputError("--categorical and --numeric go with --metric gower, or with kmodes")

@@ -8,13 +8,14 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from shoal.engine.access import Rows, Source
 from shoal.engine.arrays import Array, Floats, Ints
 from shoal.engine.box_tree import BoxTree
+from shoal.engine.features import Space
 from shoal.engine.jit import inline, kernel
 from shoal.engine.lanes import WIDE, Lanes, least_of, load_wide, store, zeros_wide
 from shoal.engine.metrics import Ball, fold
@@ -57,9 +58,9 @@ class Tile:
         return cls(index.tree, rows.numbers.take(order).astype(float), weights)
 
 
-def bytes_per_row(axes: int) -> int:
+def bytes_per_row(space: Space) -> int:
     """The most memory that a task needs for each row of its tile, another tile included."""
-    return 26 * axes + 170
+    return 26 * space.axes + 170 + (space.ruler.bytes_per_row if space.ruler else 0)
 
 
 class Forest:
@@ -88,24 +89,24 @@ class Forest:
         self._boxes = Tree(np.empty((0, 0, WIDE)), lows, highs, np.empty(0, np.int64), 0, 0)
         check_range(0, float((highs - lows).max(initial=0)) if ball.radius == math.inf else 0)
 
-    @classmethod
-    def of(cls, workspace: Workspace, ball: Ball, source: Source, axes: int) -> "Forest":
-        pages = source.pages(bytes_per_row(axes))
+    @staticmethod
+    def of(workspace: Workspace, ball: Ball, source: Source, space: Space) -> "Forest":
+        pages = source.pages(bytes_per_row(space))
         readers = (partial(pages.read, tile) for tile in pages.tiles)
-        return cls(workspace, ball, readers, is_one=len(pages.tiles) == 1)
+        return _made(space, workspace, ball, readers, is_one=len(pages.tiles) == 1)
 
-    @classmethod
-    def loose(cls, workspace: Workspace, ball: Ball, source: Source, axes: int) -> "Forest":
+    @staticmethod
+    def loose(workspace: Workspace, ball: Ball, source: Source, space: Space) -> "Forest":
         """Of rows as they come, which is quicker to build and slower to search."""
         size = max(
-            WIDE, min(workspace.work_bytes // (workspace.tasks * bytes_per_row(axes)), 1 << 16)
+            WIDE, min(workspace.work_bytes // (workspace.tasks * bytes_per_row(space)), 1 << 16)
         )
         pieces = (
             partial(rows.chosen, np.arange(start, min(start + size, len(rows.points))))
             for rows in source.scan()
             for start in range(0, len(rows.points), size)
         )
-        return cls(workspace, ball, pieces)
+        return _made(space, workspace, ball, pieces, is_one=False)
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -163,6 +164,16 @@ class Forest:
         order = gaps.argsort(kind="stable")
         order = order[gaps[order] <= self.ball.limit]
         return list(zip(order.tolist(), gaps[order].tolist(), strict=True))
+
+
+def _made(space: Space, *arguments: Any, is_one: bool) -> Forest:
+    if space.ruler is None:
+        return Forest(*arguments, is_one=is_one)
+    from shoal.engine.rulers.scanned import Scanned
+
+    forest = Scanned(*arguments, is_one=is_one)
+    forest.ruler = space.ruler
+    return forest
 
 
 @inline

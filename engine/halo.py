@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shoal.engine.access import Box, Pages, Rows, joined
+from shoal.engine.access import Box, Pages, Rows, Window, joined
 from shoal.engine.arrays import Floats, Ints, Mask
+from shoal.engine.density import Density
 from shoal.engine.jit import kernel
-from shoal.engine.metrics import Ball, fold
+from shoal.engine.metrics import Ball, Chebyshev, fold
 from shoal.engine.spill import Vector
 
 
@@ -21,14 +22,19 @@ class Chunk(NamedTuple):
 class Halo:
     """A tile's surroundings. They are streamed, so they may be any size: even the whole table."""
 
-    def __init__(self, pages: Pages, tile: range, ball: Ball) -> None:
-        self._pages, self._tile, self._ball = pages, tile, ball
+    def __init__(self, pages: Pages, tile: range, density: Density) -> None:
+        self._pages, self._tile, self._ball = pages, tile, density.ball
         self._directory = directory = pages.directory
-        self._own = own = np.array(tile)
-        reach = ball.radius * (1 + 1e-9)
-        low, high = directory.lows[own].min(axis=0), directory.highs[own].max(axis=0)
-        low, high = np.nextafter(low - reach, -np.inf), np.nextafter(high + reach, np.inf)
-        near = pages.near(Box(low, high))
+        self._own, axes, window = np.array(tile), directory.axes, density.window
+        if window is None:
+            window = Window(axes, axes, np.zeros(len(axes)), density.ball.radius * (1 + 1e-9))
+        else:
+            self._ball = Ball(Chebyshev(), window.reach, window.reach, False)
+        self._window = window = window.among(axes)
+        below, above = (np.searchsorted(axes, side) for side in window[:2])
+        self._boxes = Box(directory.lows.take(below, axis=1), directory.highs.take(above, axis=1))
+        lows, highs = directory.lows[self._own].min(axis=0), directory.highs[self._own].max(axis=0)
+        near = pages.near(window.around(axes, lows, highs))
         self._foreign = near[(near < tile.start) | (near >= tile.stop)]
 
     def __bool__(self) -> bool:
@@ -61,34 +67,36 @@ class Halo:
                     yield chunk
 
     def _within_reach(self, points: Floats, starts: Ints, pages: Ints, others: Ints) -> Mask:
-        _, axes, lows, highs = self._directory
         near, room = np.zeros(len(points), bool), np.empty_like(others)
-        _within_reach(self._ball, points, starts, pages, others, axes, lows, highs, room, near)
+        _within_reach(
+            self._ball, self._window, points, starts, pages, others, self._boxes, room, near
+        )
         return near
 
 
 @kernel
 def _within_reach(
-    ball: Ball, points: Floats, starts: Ints, pages: Ints, others: Ints, axes: Ints, lows: Floats,
-    highs: Floats, close: Ints, near: Mask,
+    ball: Ball, window: Window, points: Floats, starts: Ints, pages: Ints, others: Ints,
+    boxes: Box, close: Ints, near: Mask,
 ) -> None:  # fmt: skip
     """Mark the rows of `pages` whose ball meets the box of one of `others`."""
+    lows, highs = boxes
     for place, page in enumerate(pages):
         count = 0
         for other in others:
             total = 0.0
-            for i in range(len(axes)):
+            for i, slack in enumerate(window.slacks):
                 gap = max(lows[other, i] - highs[page, i], lows[page, i] - highs[other, i])
-                total = fold(ball.metric, total, max(gap, 0.0))
+                total = fold(ball.metric, total, max(gap - slack, 0.0))
             close[count] = other
             count += total <= ball.limit
         for row in range(starts[place], starts[place + 1] if count else 0):
             for other in close[:count]:
                 total = 0.0
-                for i in range(len(axes)):
-                    value = points[row, axes[i]]
-                    gap = value - min(max(value, lows[other, i]), highs[other, i])
-                    total = fold(ball.metric, total, gap)
+                for i, slack in enumerate(window.slacks):
+                    below = lows[other, i] - points[row, window.highs[i]]
+                    gap = max(below, points[row, window.lows[i]] - highs[other, i])
+                    total = fold(ball.metric, total, max(gap - slack, 0.0))
                 if total <= ball.limit:
                     near[row] = True
                     break

@@ -6,11 +6,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 from shoal.engine.declaration import (
     Algorithm,
-    check_p,
+    Measured,
     check_unit,
     flat_metric_option,
-    metric_option,
-    p_option,
 )
 from shoal.engine.errors import InputError
 from shoal.engine.options import at_least, choice, distance, fraction, length, option, switch, whole
@@ -128,7 +126,7 @@ class SingleLink(Nested):
 
 
 @dataclass(kw_only=True, eq=False)
-class HDBSCAN(Nested):
+class HDBSCAN(Measured, Nested):
     """Clusters are the dense regions that last longest as the density asked of them rises."""
 
     name = "hdbscan"
@@ -150,8 +148,6 @@ class HDBSCAN(Nested):
     allow_single_cluster: bool = option(False, switch, "", "Let all the rows be one cluster.")
     n_clusters: int | None = _cut_count_option()
     eps: float | str | None = option(None, distance, "DISTANCE", "Or cut it at this.", "height")
-    metric: str | None = metric_option()
-    p: float | str | None = p_option()
 
     @property
     def adds(self) -> tuple[str, ...]:
@@ -159,7 +155,7 @@ class HDBSCAN(Nested):
 
     def check(self) -> None:
         self.check_one_cut()
-        check_p(self.metric, self.p)
+        super().check()
         check_unit("eps", self.eps, self.metric)
         check_unit("cluster_selection_epsilon", self.cluster_selection_epsilon, self.metric)
 
@@ -189,7 +185,7 @@ def _distance_or_infinity(value: Any) -> float | str:
 
 
 @dataclass(kw_only=True, eq=False)
-class OPTICS(Nested):
+class OPTICS(Measured, Nested):
     """Orders the rows so that clusters of any density are valleys of reachability."""
 
     name = "optics"
@@ -212,15 +208,13 @@ class OPTICS(Nested):
     cluster_method: str | None = option(
         None, choice("xi", "dbscan"), "xi|dbscan", "By default, dbscan exactly if --eps is given."
     )
-    metric: str | None = metric_option()
-    p: float | str | None = p_option()
 
     @property
     def adds(self) -> tuple[str, ...]:
         return ("position", "reachability", "core_distance", "predecessor")
 
     def check(self) -> None:
-        check_p(self.metric, self.p)
+        super().check()
         check_unit("eps", self.eps, self.metric)
         check_unit("max_eps", None if self.max_eps == "inf" else self.max_eps, self.metric)
         if self.xi in (0, 1):
@@ -269,7 +263,7 @@ class OPTICS(Nested):
         workspace, space, rows = task.workspace, task.space, task.source.rows
         limit = "inf" if self.max_eps is None else self.max_eps
         ball = space.anywhere(self.p) if limit == "inf" else space.ball(limit, self.p)
-        forest = Forest.of(workspace, ball, task.source, space.axes)
+        forest = Forest.of(workspace, ball, task.source, space)
         order = cluster_order(space, forest, self.min_samples, rows)
         return {
             "order": order,

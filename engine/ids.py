@@ -9,6 +9,7 @@ import numpy as np
 from shoal.engine.arrays import Array, Floats, Ints, Mask
 from shoal.engine.box_tree import BoxTree
 from shoal.engine.jit import kernel
+from shoal.engine.labels import Labels
 from shoal.engine.metrics import GROUP_GAP, ball
 from shoal.engine.shuffle import ordered_words, sort_records
 from shoal.engine.spill import Spool, Vector, rebatched
@@ -40,6 +41,17 @@ def ids_of(parts: Ints, ids: Vector) -> Ints:
     found, members = parts.copy(), np.flatnonzero(parts >= 0)
     found[members] = ids.take(parts[members])
     return found
+
+
+def lowest_ids(workspace: Workspace, labels: Labels, ids: Vector) -> Vector:
+    """Of each part that rows have: its cluster's, or the lowest of its clusters'."""
+    if labels.members is None:
+        return ids
+    lowest = Vector(workspace, labels.members.rows)
+    for pairs in labels.members:  # a block has all the pairs of its parts, in order
+        parts, firsts = np.unique(pairs[:, 0], return_index=True)
+        lowest.put(parts, np.minimum.reduceat(ids.take(pairs[:, 1]), firsts))
+    return lowest
 
 
 class Numbering:

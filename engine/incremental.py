@@ -18,10 +18,10 @@ from typing import Protocol
 import numpy as np
 
 from shoal.engine.access import Neighbours, Rows
-from shoal.engine.arrays import Array, Ints, Mask
+from shoal.engine.arrays import Array, Floats, Ints, Mask
 from shoal.engine.density import Density, linked
 from shoal.engine.disjoint_set import flatten, sets_of, unite, unite_pairs
-from shoal.engine.distinct import first_of_each
+from shoal.engine.distinct import first_of_each, numbers_of
 from shoal.engine.jit import kernel
 from shoal.engine.labels import CORE, NEW_LOCATION, NOISE, code_of, is_core, part_of
 from shoal.engine.workspace import Workspace
@@ -54,8 +54,8 @@ class Region(Protocol):
 
     def rows(self, numbers: Ints) -> Rows: ...
 
-    def near(self, numbers: Ints, reach: float) -> Ints:
-        """Ascending rows that are not gone, among them all that are within reach of these."""
+    def near(self, numbers: Ints, stretch: float = 1) -> Ints:
+        """Ascending rows that are not gone: these rows' neighbours, and some `stretch` as far."""
 
     def affected(self) -> Ints:
         """`near` the changes, perhaps without rows that are core and linked whatever those do."""
@@ -117,12 +117,10 @@ class Incremental:
     def _find_cores(self, around: _Indexed) -> Ints:
         """Note the rows that gain or lose their core. Returns those that share a changed point."""
         region, was_core = self._region, is_core(self._region.codes[around.numbers])
-        is_doubtful, twins = np.zeros(len(was_core), bool), [region.arrived]
-        is_doubtful[np.isin(around.numbers, region.arrived, kind="table")] = True
+        is_doubtful, is_near = np.isin(around.numbers, region.arrived, kind="table"), []
         for changed, may_flip in ((region.arrived, ~was_core), (region.gone, was_core)):
-            nearest = self._nearest(around, changed)
-            is_doubtful |= may_flip & (nearest >= 0)
-            twins.append(self._same_points(around.numbers, nearest))
+            is_near.append(self._nearest(around, changed) >= 0)
+            is_doubtful |= may_flip & is_near[-1]
         doubtful = around.index.select(is_doubtful)
         numbers = around.numbers[doubtful.order]
         short = numbers[self._lack(doubtful, around) > 0]
@@ -133,18 +131,20 @@ class Incremental:
         is_enough = ~np.isin(numbers, short, kind="table")
         flips = numbers[is_enough != is_core(region.codes[numbers])]
         self._flips = np.union1d(flips, region.gone[is_core(region.codes[region.gone])])
-        return np.unique(np.concatenate(twins))
+        return self._twins(around.numbers[is_near[0] | is_near[1]])
 
     def _lack(self, asking: Neighbours, among: _Indexed) -> Array:
         lack = self._density.needs(len(asking.order), weighted=len(among.weights) > 0)
         asking.count(among.index, among.weights, lack)
         return lack
 
-    def _same_points(self, numbers: Ints, others: Ints) -> Ints:
-        numbers, others = numbers[others >= 0], others[others >= 0]
-        own, theirs = (self._region.rows(each).points for each in (numbers, others))
-        alike = np.flatnonzero(own[:, -1] == theirs[:, -1])
-        return np.asarray(numbers[alike[(own[alike] == theirs[alike]).all(axis=1)]])
+    def _twins(self, near: Ints) -> Ints:
+        changed = np.append(self._region.arrived, self._region.gone)
+        kinds = numbers_of(self._identities(np.append(changed, near)).view(np.int64))[0]
+        return np.sort(near[kinds[len(changed) :] <= kinds[: len(changed)].max()])
+
+    def _identities(self, numbers: Ints) -> Floats:
+        return self._density.identities(self._region.rows(numbers).points)
 
     def _is_core(self, numbers: Ints) -> Mask:
         now = is_core(self._region.codes).copy()
@@ -180,7 +180,7 @@ class Incremental:
                 continue
             frontier = members[~is_grown[members]]
             is_grown[frontier] = True
-            reached = self._region.near(frontier, self._density.ball.radius * 2.0**round_)
+            reached = self._region.near(frontier, 2.0**round_)
             self._link(_union(frontier, reached[self._is_core(reached)]))
         raise AssertionError("a set has grown by more than any table's rows")
 
@@ -245,13 +245,13 @@ class Incremental:
     # Step 3
 
     def _borders(self, core: Ints) -> Ints:
-        near = self._region.near(core, self._density.ball.radius)
+        near = self._region.near(core)
         near = near[~self._is_core(near)]
         return self._within(core, self._indexed(near, core)) if len(near) else near
 
     def _anchors(self, loose: Ints) -> Ints:
         """Each row's nearest core row, or -1."""
-        near, found = self._region.near(loose, self._density.ball.radius), np.full(len(loose), -1)
+        near, found = self._region.near(loose), np.full(len(loose), -1)
         if len(loose):
             asking = self._indexed(loose, core := near[self._is_core(near)])
             found[asking.index.order] = self._nearest(asking, core)
@@ -264,13 +264,13 @@ class Incremental:
         moves = self._parts.heads(part_of(codes[rows])) != heads
         codes[rows[moves]] = code_of(heads[moves]) | codes[rows[moves]] & (CORE | NEW_LOCATION)
         twins = twins[np.argsort(codes[twins] & NEW_LOCATION == 0, kind="stable")]
-        codes[twins[first_of_each(self._region.rows(twins).points)]] |= NEW_LOCATION
+        codes[twins[first_of_each(self._identities(twins))]] |= NEW_LOCATION
         return codes
 
     # Neighbours among numbered rows
 
     def _around(self, numbers: Ints) -> _Indexed:
-        return self._indexed(self._region.near(numbers, self._density.ball.radius), numbers)
+        return self._indexed(self._region.near(numbers), numbers)
 
     def _indexed(self, numbers: Ints, guests: Ints) -> _Indexed:
         """It can meet any of `guests` too."""

@@ -74,7 +74,7 @@ def _sources_digest(own_file: Path) -> str:
 
 @functools.cache
 def _shared_digest() -> bytes:
-    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
     digest = hashlib.sha256(f"{numba.__version__} {sys.version}".encode())
     digest.update(
         b"".join(source for source in sources if b"numba" in source or b".jit " in source)

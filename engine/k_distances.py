@@ -31,9 +31,7 @@ class KDistances:
     def __init__(self, task: Task, p: float | str | None, min_samples: int) -> None:
         self._task, self._min_samples, space = task, min_samples, task.space
         task.workspace.progress.stage("Measuring a sample")
-        self._forest = forest = Forest.loose(
-            task.workspace, space.anywhere(p), task.source, space.axes
-        )
+        self._forest = forest = Forest.loose(task.workspace, space.anywhere(p), task.source, space)
         self.rows, self._points, self._totals = forest.rows, np.empty((0, space.axes)), np.empty(0)
         if forest.rows:
             self._points = self._sampled()

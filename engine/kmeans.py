@@ -20,7 +20,7 @@ from shoal.engine.errors import InputError
 from shoal.engine.features import Space
 from shoal.engine.lloyd import Limits, lloyd, settle
 from shoal.engine.method import Method
-from shoal.engine.models import Model, measure_of
+from shoal.engine.models import Model
 from shoal.engine.nearest import Measure
 from shoal.engine.seeding import seeds
 from shoal.engine.slabs import Slab, Slabs
@@ -97,7 +97,7 @@ class Means(Method[Any]):
 
     @cached_property
     def metric(self) -> Measure:
-        return measure_of(self.task.space, gamma=self.gamma)
+        return self.task.space.measure(gamma=self.gamma)
 
     @cached_property
     def gamma(self) -> float:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from shoal.engine.arrays import Array, Floats, Ints, Mask
-from shoal.engine.spill import Vector
+from shoal.engine.spill import Spool, Vector
 
 if TYPE_CHECKING:
     from shoal.engine.models import Models
@@ -55,6 +55,7 @@ class Labels(NamedTuple):
     models: "Models | None" = None  # these label new rows,
     reach: tuple[Any, Any] | None = None  # or the rows marked ANCHOR do, within this eps and p
     radii: Floats | float | None = None  # or the nearest row does, within its part's radius
+    members: Spool[Ints] | None = None  # (set, part) pairs, if codes name sets of parts
     facts: Mapping[str, Any] = {}
     warnings: Sequence[str] = ()
 

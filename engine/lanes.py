@@ -188,6 +188,19 @@ def _as_exponent(_: Any, lanes: Any) -> Any:
     return _lanewise((lanes,), emit)
 
 
+def _gathered(_: Any, array: Any, places: Any) -> Any:
+    """The elements of a contiguous array at these flat positions, which are floats."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data, found = context.make_array(array)(context, builder, args[0]).data, args[1]
+        for at in map(_INT32, range(places.width)):
+            place = builder.fptosi(builder.extract_element(args[1], at), _INT64)
+            found = builder.insert_element(found, builder.load(builder.gep(data, [place])), at)
+        return found
+
+    return places(array, places), emit
+
+
 def _pointer(context: Any, builder: Any, kind: Any, array: Any, at: Any, target: Any) -> Any:
     data = context.make_array(kind)(context, builder, array).data
     return builder.bitcast(builder.gep(data, [at]), target.as_pointer())
@@ -246,7 +259,7 @@ def _reduction(combine: Callable[..., Any]) -> Any:
     return intrinsic(lambda _, lanes: (lanes.dtype(lanes), emit))
 
 
-fused, as_exponent = map(intrinsic, (_fused, _as_exponent))
+fused, as_exponent, gathered = map(intrinsic, (_fused, _as_exponent, _gathered))
 if_less, unless_equal = _selection("<"), _selection("!=")
 store, store_turned, prefetch = map(intrinsic, (_store, _store_turned, _prefetch))
 sum_of, least_of = _reduction(ir.IRBuilder.fadd), _reduction(_choice("<"))

@@ -34,7 +34,7 @@ from shoal.engine.lanes import (
 from shoal.engine.medoids import as_costs, form_of
 from shoal.engine.method import Method
 from shoal.engine.metrics import root
-from shoal.engine.models import Model, measure_of
+from shoal.engine.models import Model
 from shoal.engine.nearest import Measure, gather, padded, tiled, to_point
 from shoal.engine.slabs import check_range
 from shoal.engine.spill import Vector
@@ -94,13 +94,20 @@ class Linkage(Method[AgglomerativeClustering]):
             )
         slab, kind, p = self.rows.whole(), _KINDS[self.asked.linkage], space.order(self.asked.p)
         weights = np.maximum(slab.every_weight, 1e-12 * slab.every_weight.mean())
-        rows = _Rows(slab.points, weights, np.full(count, -1), kind, form_of(space), p >= 1)
+        rows = _Rows(
+            slab.points,
+            weights,
+            np.full(count, -1),
+            kind,
+            form_of(space),
+            p >= 1 and space.is_normed,
+        )
         firsts, lasts, slots, chain = np.tile(np.arange(count), (4, 1))
         clusters = _Clusters(
             tiled(slab.points), padded(weights), np.zeros(count), firsts, lasts, slots, chain,
             np.empty(count), np.array([count, 0, 0]),
         )  # fmt: skip
-        metric, edges = measure_of(space, p), np.empty((count - 1, 3))
+        metric, edges = space.measure(p), np.empty((count - 1, 3))
 
         def room() -> _Room:
             lanes, size = aligned(self.rows.axes + 1, WIDE), len(clusters.sizes)

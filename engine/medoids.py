@@ -35,7 +35,7 @@ from shoal.engine.lanes import (
 )
 from shoal.engine.method import Method
 from shoal.engine.metrics import root
-from shoal.engine.models import Model, measure_of
+from shoal.engine.models import Model
 from shoal.engine.nearest import Measure, nearest, tiled, to_point, two_nearest
 from shoal.engine.partitioners import CLARANS
 from shoal.engine.seeding import seeds
@@ -117,7 +117,7 @@ class MedoidSearch(Method[Any]):
 
     @cached_property
     def _metric(self) -> Measure:
-        return measure_of(self.task.space, self.task.space.order(self.asked.p))
+        return self.task.space.measure(self.task.space.order(self.asked.p))
 
 
 def form_of(space: Space) -> int:

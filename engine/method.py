@@ -7,6 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from shoal.engine import lottery
 from shoal.engine.access import Rows
 from shoal.engine.arrays import Floats
+from shoal.engine.declaration import Measured
 from shoal.engine.models import Fitted, Model
 from shoal.engine.partitioners import Partitioner
 from shoal.engine.sampling import index_sample
@@ -14,6 +15,8 @@ from shoal.engine.slabs import Slabs, slab_of
 from shoal.engine.task import Task
 
 Asked = TypeVar("Asked", bound=Partitioner)
+
+_TABLED_ROWS = 2400  # whose table of distances any budget can hold
 
 
 class Earlier(NamedTuple):
@@ -69,10 +72,15 @@ def method_for(
 
     `is_source` says that these are all the rows of the task's source, which may have pages already.
     """
+    kind = asked.method()
+    if task.space.ruler is not None and isinstance(asked, Measured):
+        from shoal.engine.rulers.tabled import Tabled
+
+        kind, size = Tabled, size or (None if getattr(asked, "exact", False) else _TABLED_ROWS)
     size = size or asked.usual_sample(rows.axes, rows.rows)
     if size is None or size >= rows.rows:
-        return asked.method()(task, asked, rows, earlier)
-    if len(task.space.categories):  # codes have no places for pages to follow
+        return kind(task, asked, rows, earlier)
+    if len(task.space.categories) or task.space.ruler:  # there are no places for pages to follow
         drawn = lottery.sample(rows, size, task.seed)
     else:
         space = replace(task.space, grouped=False)
@@ -86,4 +94,4 @@ def method_for(
         drawn = slab_of(central, central.numbers)
     facts = {"exact": False, "sample": {"rows": len(drawn), "parameters": asked.sampled_parameters}}
     sample = Slabs.of(task.workspace, drawn).with_some_weight()
-    return asked.method()(task, asked, sample, None, facts)
+    return kind(task, asked, sample, None, facts)

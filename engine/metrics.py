@@ -17,13 +17,14 @@ import numpy as np
 from numba.extending import overload
 
 from shoal.engine.arrays import Floats
-from shoal.engine.jit import INLINE_OPTIONS, inline
-from shoal.engine.lanes import Lanes
+from shoal.engine.jit import INLINE_OPTIONS, inline, kernel
+from shoal.engine.lanes import Lanes, if_less
 
 GROUP_GAP = 2.0**600
 """Groups lie this far apart on an axis of their own: beyond any eps, so they never meet."""
 
 _STEEP_P = 32
+_MOST_TOLERANCE = 1e-3  # of a gate's width
 
 
 class Euclidean(NamedTuple):
@@ -107,6 +108,25 @@ class Mixed(NamedTuple):
         return np.sqrt(total)
 
 
+class Gates(NamedTuple):
+    """Axes on which rows must be within a width of each other, and which add to no distance."""
+
+    first: int
+    widths: Floats
+    scales: Floats  # powers of two, which make the widths like the radius
+
+    def slacks(self, axes: int) -> Floats:
+        """For each of the first so many axes, a gap that surely covers its width."""
+        slacks = np.zeros(axes)
+        slacks[self.first :][: len(self.widths)] = self.widths * (1 + 2 * _MOST_TOLERANCE)
+        return slacks
+
+
+class Gated(NamedTuple):
+    inner: Metric
+    gates: Gates
+
+
 def fold(metric: Metric, total: Lanes, gap: Lanes) -> Lanes:
     """`metric.fold`, for kernels. Each class of metric gets its own machine code."""
     return metric.fold(total, gap)
@@ -129,10 +149,41 @@ overload(fold, jit_options=INLINE_OPTIONS, strict=False)(_compiled_fold)
 overload(root, jit_options=INLINE_OPTIONS, strict=False)(_compiled_root)
 
 
+@inline
+def _allowance(a: Lanes, b: Lanes, width: float) -> Lanes:
+    """As floats, 0.08 and 0.07 are a little over 0.01 apart, and still count as within it."""
+    return min((max(abs(a), abs(b)) + width) * 2.0**-51, width * _MOST_TOLERANCE) + width
+
+
+@inline
+def is_within(a: float, b: float, width: float) -> bool:
+    return bool(abs(a - b) <= _allowance(a, b, width))
+
+
+def advance(metric: Any, total: Lanes, a: Lanes, b: Lanes, axis: int) -> Lanes:
+    """`fold` of the gap between two values, with any gates. It exists in kernels only."""
+    raise NotImplementedError
+
+
+def _compiled_advance(metric: Any, total: Any, a: Any, b: Any, axis: Any) -> Any:
+    def gated(metric: Any, total: Any, a: Any, b: Any, axis: Any) -> Any:
+        at = axis - metric.gates.first
+        if 0 <= at < len(metric.gates.widths):
+            return if_less(_allowance(a, b, metric.gates.widths[at]), abs(a - b), math.inf, total)
+        return fold(metric.inner, total, a - b)
+
+    if metric.instance_class is Gated:
+        return gated
+    return lambda metric, total, a, b, axis: fold(metric, total, a - b)
+
+
+overload(advance, jit_options=INLINE_OPTIONS, strict=False)(_compiled_advance)
+
+
 class Ball(NamedTuple):
     """A neighbourhood: rows are neighbours when their total is at most `limit`."""
 
-    metric: Metric
+    metric: Any  # a `Metric`, or `Gated`
     radius: float
     limit: float
     on_sphere: bool  # the last three axes are the unit vector of a longitude and a latitude
@@ -155,6 +206,21 @@ def ball(p: float, radius: float, *, on_sphere: bool = False) -> Ball:
     # The largest total whose root is within the radius: floats sort as their bit patterns do.
     limit = _float(bisect_right(range(0x7FF << 52), False, key=is_beyond) - 1)
     return Ball(metric, float(radius), max(limit, metric.fold(0.0, radius)), on_sphere)
+
+
+def totals_between(within: Ball, points: Floats, others: Floats) -> Floats:
+    """For each pair of rows; infinite beyond the ball."""
+    totals = np.zeros(len(points))
+    _totals_between(within, np.ascontiguousarray(points - others), totals)
+    return totals
+
+
+@kernel
+def _totals_between(within: Ball, gaps: Floats, totals: Floats) -> None:
+    for pair in range(len(gaps)):
+        for gap in gaps[pair]:
+            totals[pair] = fold(within.metric, totals[pair], gap)
+        totals[pair] = totals[pair] if totals[pair] <= within.limit else math.inf
 
 
 def anywhere(p: float = 2) -> Ball:

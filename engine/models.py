@@ -1,6 +1,5 @@
 """Fitted models, which label any row: the same code labels a run's rows and predicts new ones."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, Self
@@ -10,12 +9,10 @@ import numpy as np
 from shoal.engine import gaussians
 from shoal.engine.arrays import Floats, Ints, Mask
 from shoal.engine.features import Space
-from shoal.engine.metrics import Euclidean, Mixed, metric_of_order
+from shoal.engine.metrics import Euclidean
 from shoal.engine.nearest import Measure, given, nearest
 from shoal.engine.spill import Spool
 from shoal.engine.workspace import Workspace
-
-_STRETCH = 1e160
 
 
 class Assigned(NamedTuple):
@@ -26,14 +23,6 @@ class Assigned(NamedTuple):
     other: Floats  # to the nearest of the others
     costs: Floats
     measures: Floats  # [row, column]: what the result shows
-
-
-def measure_of(space: Space, p: float = 2, gamma: float = 1) -> Measure:
-    if not len(space.categories):
-        return metric_of_order(p)
-    stretches, caps = np.ones(space.features), np.full(space.features, math.inf)
-    stretches[space.categories], caps[space.categories] = _STRETCH, gamma
-    return Mixed(stretches, caps)
 
 
 @dataclass
@@ -51,7 +40,7 @@ class Model:
         return len(self.centres)
 
     def measure(self, space: Space) -> Measure:
-        return measure_of(space, self.p, self.gamma)
+        return space.measure(self.p, self.gamma)
 
     def assign(self, space: Space, points: Floats, width: int = 1) -> Assigned:
         """`width` is that of the measures."""

@@ -1,6 +1,7 @@
 """The pairs in which one row lies strictly within the other's own radius."""
 
 import math
+from functools import singledispatch
 
 import numpy as np
 
@@ -37,6 +38,7 @@ def near_edges(forest: Forest, cores: Vector, edges: Spool[Floats]) -> None:
         pass
 
 
+@singledispatch
 def pairs_within(
     forest: Forest, tree: Tree, floors: Floats, other: Tree, radii: Floats, found: Spool[Floats],
     offsets: tuple[int, int] = (0, 0),

@@ -20,6 +20,7 @@ from shoal.engine.lanes import (
     Lanes,
     aligned,
     fused,
+    gathered,
     if_less,
     least_of,
     load_narrow,
@@ -29,26 +30,39 @@ from shoal.engine.lanes import (
     store_turned,
     zeros_wide,
 )
-from shoal.engine.metrics import Euclidean, Metric, Mixed, fold, root
+from shoal.engine.metrics import Euclidean, Mixed, fold, root
 
-Measure = Metric | Mixed
+Measure = Any  # a `Metric`, `Mixed` or a `Lookup`; outside kernels, also a `Ruler`
+
+_RULED_VALUES = 1 << 19
 
 
-def step(metric: Any, total: Lanes, gap: Lanes, axis: int) -> Lanes:
+class Lookup(NamedTuple):
+    """A point's one axis is its number in a table of distances."""
+
+    table: Floats
+
+    def root(self, total: Any) -> Any:
+        return total
+
+
+def step(metric: Any, total: Lanes, a: Lanes, b: float, axis: int) -> Lanes:
     """A total after one more axis. It exists in kernels only."""
     raise NotImplementedError
 
 
-def _compiled_step(metric: Any, total: Any, gap: Any, axis: Any) -> Any:
-    def mixed(metric: Any, total: Any, gap: Any, axis: Any) -> Any:
-        stretched = gap * metric.stretches[axis]
+def _compiled_step(metric: Any, total: Any, a: Any, b: Any, axis: Any) -> Any:
+    def mixed(metric: Any, total: Any, a: Any, b: Any, axis: Any) -> Any:
+        stretched = (a - b) * metric.stretches[axis]
         return total + min(stretched * stretched, metric.caps[axis])
 
     if metric.instance_class is Euclidean:
-        return lambda metric, total, gap, axis: fused(gap, gap, total)
+        return lambda metric, total, a, b, axis: fused(a - b, a - b, total)
     if metric.instance_class is Mixed:
         return mixed
-    return lambda metric, total, gap, axis: fold(metric, total, gap)
+    if metric.instance_class is Lookup:
+        return lambda metric, total, a, b, axis: gathered(metric.table[int(b)], a)
+    return lambda metric, total, a, b, axis: fold(metric, total, a - b)
 
 
 overload(step, jit_options=INLINE_OPTIONS, strict=False)(_compiled_step)
@@ -59,7 +73,7 @@ def between(metric: Measure, a: Floats, b: Floats) -> float:
     """The total between two points."""
     total = 0.0
     for axis in range(len(a)):
-        total = step(metric, total, a[axis] - b[axis], axis)
+        total = step(metric, total, a[axis], b[axis], axis)
     return total
 
 
@@ -131,7 +145,7 @@ def to_point(metric: Measure, tile: Floats, point: Floats) -> Lanes:
     """The totals from a tile's rows to one point."""
     totals = zeros_wide()
     for axis in range(len(point)):
-        totals = step(metric, totals, load_wide(tile, axis * WIDE) - point[axis], axis)
+        totals = step(metric, totals, load_wide(tile, axis * WIDE), point[axis], axis)
     return totals
 
 
@@ -158,10 +172,10 @@ def two_nearest(metric: Measure, tile: Floats, centres: Floats, among: Ints, fou
         i, j, k, m = among[at], among[at + 1], among[at + 2], among[at + 3]
         for axis in range(centres.shape[1]):
             values = load_wide(tile, axis * WIDE)
-            a = step(metric, a, values - centres[i, axis], axis)
-            b = step(metric, b, values - centres[j, axis], axis)
-            c = step(metric, c, values - centres[k, axis], axis)
-            d = step(metric, d, values - centres[m, axis], axis)
+            a = step(metric, a, values, centres[i, axis], axis)
+            b = step(metric, b, values, centres[j, axis], axis)
+            c = step(metric, c, values, centres[k, axis], axis)
+            d = step(metric, d, values, centres[m, axis], axis)
         ranks = _ranked(_ranked(_ranked(_ranked(ranks, a, i), b, j), c, k), d, m)
     for centre in among[len(among) & ~3 :]:
         ranks = _ranked(ranks, to_point(metric, tile, centres[centre]), centre)
@@ -197,6 +211,8 @@ class Nearest(NamedTuple):
 
 
 def nearest(metric: Measure, points: Floats, centres: Floats) -> Nearest:
+    if not isinstance(metric, tuple):
+        return _by_ruler(metric, points, centres, None)
     found = Nearest(np.empty(len(points), np.int64), np.empty(len(points)), np.empty(len(points)))
     room = aligned(points.shape[1] + 3, WIDE)
     _nearest(metric, points, centres, np.arange(len(centres)), room[3:], room[:3], found)
@@ -205,8 +221,22 @@ def nearest(metric: Measure, points: Floats, centres: Floats) -> Nearest:
 
 def given(metric: Measure, points: Floats, centres: Floats, chosen: Ints) -> Nearest:
     """For rows that have their centres by some other rule than being nearest."""
+    if not isinstance(metric, tuple):
+        return _by_ruler(metric, points, centres, chosen)
     found = nearest(metric, points, centres)
     _correct(metric, points, centres, chosen, found)
+    return found
+
+
+def _by_ruler(ruler: Any, points: Floats, centres: Floats, chosen: Ints | None) -> Nearest:
+    found = Nearest(np.empty(len(points), np.int64), *np.empty((2, len(points))))
+    size = max(1, _RULED_VALUES // len(centres))
+    for some in (slice(at, at + size) for at in range(0, len(points), size)):
+        block = ruler.between(points[some], centres)
+        own = found.centres[some] = block.argmin(axis=1) if chosen is None else chosen[some]
+        places, is_apart = (np.arange(len(own)), own), (points[some] != centres[own]).any(axis=1)
+        found.own[some], block[places] = block[places] * is_apart, math.inf
+        found.other[some] = block.min(axis=1)
     return found
 
 

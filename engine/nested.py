@@ -63,7 +63,7 @@ def spanning_structure(task: Task, p: float | str | None, min_samples: int | Non
     """The single-link dendrogram of the rows, under mutual reachability if there are cores."""
     workspace, space = task.workspace, task.space
     ball, leaves = space.anywhere(p), Vector(workspace, task.source.rows, LEAF)
-    edges = _edges(task, Forest.of(workspace, ball, task.source, space.axes), min_samples, leaves)
+    edges = _edges(task, Forest.of(workspace, ball, task.source, space), min_samples, leaves)
     workspace.progress.stage("Building the tree")
     workspace.tidy()
     columns = [GROUP] * space.grouped + [TOTAL, LOW, HIGH]

@@ -68,7 +68,7 @@ def with_borders(task: Task, labels: Labels, eps: float | str, p: float | str | 
             yield rows._replace(weights=part_of(codes.take(rows.numbers)).astype(float))
 
     both = Task(task.workspace, task.space, source.like(task.space, source.rows, marked))
-    borders = by_anchors(both, task.space.ball(eps, p), source.rows).codes
+    borders = by_anchors(both, (eps, p), source.rows).codes
     for start, block in borders.windows():
         own = codes.read(start, len(block))
         codes.write(start, np.where(is_core(own), own, block))

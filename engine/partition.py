@@ -73,10 +73,11 @@ class _Partition:
     def add(self, group: bytes, rows: Slabs, earlier: Earlier | None) -> None:
         task, before = self.task, self.models.nodes.rows
         fingerprint = lottery.fingerprint(rows, rows.rows) if task.in_full else 0
+        is_same = earlier and task.in_full and earlier.fitted.fingerprint == fingerprint
         if earlier and task.recuts:
             model, facts, fingerprint = self._recut(earlier.fitted)
             nodes = earlier.nodes()
-        elif earlier and task.in_full and earlier.fitted.fingerprint == fingerprint:
+        elif earlier and is_same and task.space.shelf is None:
             model, facts, nodes = earlier.fitted.model, earlier.fitted.facts, earlier.nodes()
         else:
             is_source = not task.space.grouped
@@ -130,7 +131,7 @@ class _Partition:
     def _resume(self, method: Method[Any], earlier: Model, k: int) -> Model:
         """The rows may have changed so much that a fresh start is clearly better."""
         model, facts = method.resume(earlier, k), dict(method.facts)
-        if self.asked.finds_own_k or self.asked.has_tree:
+        if self.asked.finds_own_k or self.asked.has_tree or self.asked.is_ruled:
             return model
         draft = method.draft(k)
         kept, fresh = self._scores(method.clustered, [model, draft])
@@ -153,7 +154,8 @@ class _Partition:
 
     def _label(self, rows: Slabs, model: Model) -> tuple[Scores, float | None]:
         """The scores, and the classic silhouette."""
-        space, scores, size = self.task.space, Scores(model), sample_size(rows.axes)
+        space, scores = self.task.space, Scores(model)
+        size = sample_size(space, rows.axes)
         draw, medoids = lottery.Lottery(size, self.task.seed), np.empty((0, 3), np.int64)
 
         for slab, found in self.writer.assigned(rows, model):

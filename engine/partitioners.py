@@ -5,12 +5,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from shoal.engine.declaration import (
+    DOCUMENTS,
+    FLAT,
     Algorithm,
-    check_p,
+    Measured,
+    categorical_option,
     check_unit,
+    damping_option,
     flat_metric_option,
-    metric_option,
-    p_option,
+    idf_option,
+    numeric_option,
 )
 from shoal.engine.errors import InputError
 from shoal.engine.options import (
@@ -19,7 +23,6 @@ from shoal.engine.options import (
     choice,
     cluster_counts,
     distance,
-    names_or_places,
     nested_numbers,
     option,
     switch,
@@ -91,7 +94,7 @@ class Partitioner(Algorithm):
 
     @property
     def takes_changes(self) -> bool:
-        return not self.has_tree and "representatives" not in self.figures
+        return not (self.has_tree or self.is_ruled or "representatives" in self.figures)
 
     @property
     def finds_own_k(self) -> bool:
@@ -143,6 +146,7 @@ class KMeans(Partitioner):
 
     name = "kmeans"
     fitted_by = "kmeans.Means"
+    metrics = (*FLAT, DOCUMENTS)
     cuts = ("n_clusters",)
 
     n_clusters: int | str | None = _count_option()
@@ -155,6 +159,8 @@ class KMeans(Partitioner):
     max_iter: int = _iterations_option()
     tol: float = _shift_option()
     batch_size: int = option(1024, whole(1, 10**6), "N", "The rows of each step of minibatch.")
+    damping: str | None = damping_option()
+    idf: bool = idf_option()
     metric: str | None = flat_metric_option()
 
     @property
@@ -163,9 +169,13 @@ class KMeans(Partitioner):
 
     @property
     def suits_index(self) -> bool:
-        return self.variant != "macqueen"
+        return self.variant != "macqueen" and not self.is_ruled
 
     def method(self) -> type["Method[Any]"]:
+        if self.is_ruled:
+            from shoal.engine.rulers.topics import Topics
+
+            return Topics
         from shoal.engine import bisecting, online
 
         variants: dict[str, type[Method[Any]]] = {
@@ -177,6 +187,10 @@ class KMeans(Partitioner):
 
     def check(self) -> None:
         super().check()
+        if self.is_ruled and (self.variant != "lloyd" or self.centres or self.init == "refine"):
+            raise InputError(
+                "on text, k-means takes no --variant, and starts from k-means++ or random"
+            )
         if self.centres and self.has_tree:
             raise InputError("bisecting starts from one cluster, so it takes no centres")
 
@@ -224,20 +238,15 @@ class ISODATA(Partitioner):
 
 
 @dataclass(kw_only=True, eq=False)
-class _Medoids(Partitioner):
+class _Medoids(Measured, Partitioner):
     fitted_by = "medoids.MedoidSearch"
     cost_kind = "TD"
 
     n_clusters: int | str | None = _count_option()
-    metric: str | None = metric_option()
-    p: float | str | None = p_option()
     exact: bool = option(False, switch, "", "Search all the rows, however many, and not a sample.")
 
     def usual_sample(self, axes: int, rows: int) -> int | None:
         return None if self.exact else max(min(20_000, 2**20 // axes), 4 * self.counts[-1])
-
-    def check(self) -> None:
-        check_p(self.metric, self.p)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -319,16 +328,12 @@ class KModes(Partitioner):
     name = "kmodes"
     fitted_by = "kmeans.Means"
     cost_kind = "TD"
-    takes_categories = True
+    metrics = ("euclidean",)
     metric = None
 
     n_clusters: int | str | None = _count_option()
-    categorical: tuple[Any, ...] = option(
-        (), names_or_places, "A,B", "Features that are categories, whatever their values look like."
-    )
-    numeric: tuple[Any, ...] = option(
-        (), names_or_places, "A,B", "Features that are numbers, likewise."
-    )
+    categorical: tuple[Any, ...] = categorical_option()
+    numeric: tuple[Any, ...] = numeric_option()
     gamma: float | None = option(
         None, at_least(0), "X",
         "The squared distance that a mismatch adds; by default half the numbers' mean variance.",
@@ -341,9 +346,11 @@ class KModes(Partitioner):
     def suits_index(self) -> bool:
         return False
 
+    @property
+    def takes_categories(self) -> bool:
+        return True
+
     def check(self) -> None:
-        if self.metric is not None:
-            raise InputError("kmodes takes its features from --columns, not from --lon and --lat")
         if self.gamma == 0:
             raise InputError("gamma must be above 0; to ignore the categories, use kmeans")
 

@@ -1,20 +1,21 @@
 """Labelling new rows by a fitted model, or by the anchors of a density-based result."""
 
 from collections.abc import Sequence
-from itertools import chain
+from functools import singledispatch
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from shoal.engine.access import Pages, Rows, bounds
+from shoal.engine.access import Pages, Rows
 from shoal.engine.arrays import Floats, Ints
-from shoal.engine.cells import neighbours
-from shoal.engine.dbscan import Attachments, bytes_per_row, chunk_size
+from shoal.engine.clique import Units, by_units
+from shoal.engine.dbscan import Attachments, chunk_size
+from shoal.engine.density import Density
 from shoal.engine.forest import Forest, Tile, by_node
 from shoal.engine.grouping import each_group
 from shoal.engine.halo import Halo
 from shoal.engine.labels import NOISE, Labels, code_of
-from shoal.engine.metrics import Ball
 from shoal.engine.models import Finder, Models
 from shoal.engine.row_writer import RowWriter
 from shoal.engine.scores import Scores
@@ -50,6 +51,8 @@ def by_models(
 
     `sums` gets each part's weight, cost and sum of silhouettes.
     """
+    if any(isinstance(fitted.model, Units) for fitted in islice(models.fitted, 1)):
+        return by_units(task, models)
     most = most or max((len(fitted.model) for fitted in models.fitted), default=1)
     writer, finder, unknown = RowWriter(task, measures, most), Finder(models), 0
     for group, rows in each_group(task):
@@ -72,23 +75,24 @@ def by_models(
 def by_rows(task: Task, rows: int, reach: Sequence[Any], radii: Radii | None) -> Labels:
     """`reach` is an eps and a p."""
     if radii is None:
-        return by_anchors(task, task.space.ball(*reach), rows)
+        return by_anchors(task, reach, rows)
     return by_nearest(task, reach[1], rows, radii)
 
 
-def by_anchors(task: Task, ball: Ball, rows: int) -> Labels:
+def by_anchors(task: Task, reach: Sequence[Any], rows: int) -> Labels:
     """Each row joins its nearest anchor in the ball, as a border row joins a core row.
 
     The source has the `rows` to label, with NOISE for weights, and then the anchors, with their
     parts for weights.
     """
-    pages, codes = task.source.pages(bytes_per_row(task.space.axes)), Vector(task.workspace, rows)
-    pairs = task.workspace.map(lambda tile: _attached(task, pages, ball, tile), pages.tiles)
+    density, codes = task.space.density(reach[0], reach[1], 1), Vector(task.workspace, rows)
+    pages = task.source.pages(density.bytes_per_row(task.space.axes))
+    pairs = task.workspace.map(lambda tile: _attached(task, pages, density, tile), pages.tiles)
     scatter(task.workspace, pairs, codes)
     return Labels(codes, 0)
 
 
-def _attached(task: Task, pages: Pages, ball: Ball, tile: range) -> Ints:
+def _attached(task: Task, pages: Pages, density: Density, tile: range) -> Ints:
     """The (source row, code) of each of a tile's rows that is no anchor."""
 
     def parts_of(rows: Rows) -> Ints:
@@ -98,10 +102,9 @@ def _attached(task: Task, pages: Pages, ball: Ball, tile: range) -> Ints:
     asking = own.chosen(parts_of(own) == NOISE)
     if not len(asking.points):
         return np.empty((0, 2), np.int64)
-    box, grouped = bounds(own.points), task.space.grouped
-    index = neighbours(task.workspace, ball, asking.points, box, grouped=grouped)
+    index = density.index(task.workspace, own._replace(weights=None), asking.points)
     found = Attachments(index, asking.points, parts_of(asking))
-    halo = (chunk.rows for chunk in Halo(pages, tile, ball).chunks(chunk_size(own)))
+    halo = (chunk.rows for chunk in Halo(pages, tile, density).chunks(chunk_size(own)))
     for rows in chain([own], halo):
         anchors = rows.chosen(parts_of(rows) != NOISE)
         found.offer(anchors.points, parts_of(anchors))
@@ -114,21 +117,15 @@ def by_nearest(task: Task, p: float | str | None, rows: int, radii: Radii) -> La
     The source is as for `by_anchors`, but anchors may be noise. A tie goes to the first.
     """
     space, codes = task.space, Vector(task.workspace, rows)
-    forest = Forest.of(task.workspace, space.anywhere(p), task.source, space.axes)
-
-    def side(tile: Tile) -> Side:
-        is_anchor = tile.numbers >= rows
-        firsts = by_node(tile.tree, np.where(is_anchor, tile.numbers, np.inf))
-        return side_of(tile, is_anchor.astype(float))._replace(least_numbers=firsts)
+    forest = Forest.of(task.workspace, space.anywhere(p), task.source, space)
 
     def attached(number: int) -> Ints:
         tile = forest[number]
-        own, size = side(tile), len(tile.numbers)
-        limits, best = np.where(own.labels, -1, forest.ball.limit), np.full((3, size), np.inf)
+        limits = np.where(tile.numbers >= rows, -1, forest.ball.limit)
+        best = np.full((3, len(tile.numbers)), np.inf)
         for other in map(forest.__getitem__, forest.within(tile.tree, lambda _: limits)):
-            found = nothing_found(np.full(size, -1.0))
-            search_tile(forest, tile, own, other, side(other), np.arange(size), limits, found)
-            new = np.array([found.totals, other.numbers[found.rows], other.weights[found.rows]])
+            totals, nearest = nearest_anchors(forest, tile, other, rows, limits)
+            new = np.array([totals, other.numbers[nearest], other.weights[nearest]])
             wins = (new[0] < best[0]) | ((new[0] == best[0]) & (new[1] < best[1]))
             best[:, wins] = new[:, wins]
         parts = np.where(best[0] < np.inf, best[2], NOISE).astype(np.int64)
@@ -138,3 +135,19 @@ def by_nearest(task: Task, p: float | str | None, rows: int, radii: Radii) -> La
 
     scatter(task.workspace, forest.map(attached), codes)
     return Labels(codes, 0)
+
+
+@singledispatch
+def nearest_anchors(
+    forest: Forest, tile: Tile, other: Tile, first: int, limits: Floats
+) -> tuple[Floats, Ints]:
+    """Each row's total to another tile's nearest that is numbered from `first`, and its place."""
+
+    def side(tile: Tile) -> Side:
+        is_anchor = tile.numbers >= first
+        firsts = by_node(tile.tree, np.where(is_anchor, tile.numbers, np.inf))
+        return side_of(tile, is_anchor.astype(float))._replace(least_numbers=firsts)
+
+    found = nothing_found(np.full(len(limits), -1.0))
+    search_tile(forest, tile, side(tile), other, side(other), np.arange(len(limits)), limits, found)
+    return found.totals, found.rows

@@ -121,12 +121,16 @@ class Sample:
     def carried(self, values: Ints, otherwise: int, among: Mask | slice = slice(None)) -> Vector:
         """For every row, the value of the nearest sampled one in reach."""
         workspace, source, points = self.whole.workspace, self.whole.source, self.rows.points[among]
-        if self.reach is None:
-            p = self.whole.space.order(getattr(self.adapted, "p", None))
+        space = self.whole.space
+        if space.ruler is not None:
+            from shoal.engine.rulers.things import Things
+
+            sample: Any = Things.of(workspace, self.reach or space.anywhere(), space.ruler, points)
+        elif self.reach is None:
+            p = space.order(getattr(self.adapted, "p", None))
             sample = BoxTree(workspace, anywhere(p), points)
         else:
-            grouped = self.whole.space.grouped
-            sample = neighbours(workspace, self.reach, points, self.extent, grouped=grouped)
+            sample = neighbours(workspace, self.reach, points, self.extent, grouped=space.grouped)
         found = np.append(values[among][sample.order], otherwise)
 
         def follow(rows: Rows) -> tuple[Ints, Ints]:

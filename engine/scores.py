@@ -74,7 +74,9 @@ def reading(silhouette: float | None) -> str | None:
     return next(word for word, least in words.items() if silhouette > least)
 
 
-def sample_size(axes: int) -> int:
+def sample_size(space: Space, axes: int) -> int:
+    if space.ruler is not None:
+        return _LEAST_SAMPLED
     return max(_LEAST_SAMPLED, min(_MOST_SAMPLED, _SAMPLED_VALUES // axes))
 
 
@@ -83,6 +85,10 @@ def classic_silhouette(space: Space, model: Model, sample: Slab, *, is_all: bool
     present, clusters = np.unique(model.assign(space, sample.points).clusters, return_inverse=True)
     if len(present) < 2:
         return None
+    if space.alone.ruler is not None:
+        from shoal.engine.rulers.tabled import numbered
+
+        space, sample = numbered(space.alone.ruler, sample)
     weights = sample.every_weight
     selves = np.minimum(weights, 1) if is_all else weights
     total = _classic(

@@ -8,6 +8,7 @@ a lighter one; the rounds that remain are over all tiles. Time is about n log n 
 
 import math
 from collections import Counter
+from functools import singledispatch
 from typing import NamedTuple
 
 import numpy as np
@@ -36,6 +37,7 @@ class _Alone(NamedTuple):
     floors: Floats
 
 
+@singledispatch
 def spanning_edges(
     forest: Forest, cores: Vector | None, *, duplicates_first: bool = False
 ) -> Spool[Floats]:

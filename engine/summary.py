@@ -9,16 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shoal.engine.arrays import Array, Floats, Ints
+from shoal.engine.arrays import Array, Floats, Ints, spans
 from shoal.engine.blocks import Block
 from shoal.engine.features import Space, degrees_of, unit_vectors
 from shoal.engine.jit import inline, kernel
 from shoal.engine.labels import CORE, NEW_LOCATION, NOISE, SKIPPED, Labels, code_of, part_of
 from shoal.engine.shuffle import by_range
-from shoal.engine.spill import Spool
+from shoal.engine.spill import Spool, Vector
 from shoal.engine.workspace import Workspace
 
 _SIZE, _CORE_ROWS, _LOCATIONS, _FIRST_ROW, _GROUP = range(5)
+_REPEATED_VALUES = 1 << 16
 
 
 def record_type(features: int) -> np.dtype[np.void]:
@@ -59,6 +60,7 @@ class _Sums(NamedTuple):
     first: Floats  # the first row; sums are of offsets from it, which keeps their digits
     offsets: Floats
     weights: Floats
+    present: Floats  # the weight on each axis, where values may be missing; else empty
 
 
 def summarise(
@@ -73,6 +75,8 @@ def summarise(
     summary = Summary(Spool(workspace))
     span = max(1, workspace.work_bytes // (128 * space.features + 256))
     members = _members(space, blocks, labels, summary)
+    if labels.members is not None:
+        members = _repeated(workspace, members, labels.members)
     shares: Iterable[tuple[int, Iterable[_Members]]] = [(0, members)]
     if labels.parts > span:
         ranges = by_range(workspace, map(_packed, members), 0, labels.parts, span)
@@ -86,9 +90,30 @@ def summarise(
     return summary
 
 
+def _repeated(
+    workspace: Workspace, blocks: Iterable[_Members], members: Spool[Ints]
+) -> Iterator[_Members]:
+    """Where a part is a set of clusters: each row once for each of its clusters."""
+    ends, clusters = (Vector(workspace, members.rows + 1) for _ in range(2))
+    count = 0
+    for pairs in members:
+        ends.write(pairs[0, 0] + 1, count + np.bincount(pairs[:, 0] - pairs[0, 0]).cumsum())
+        clusters.write(count, pairs[:, 1])
+        count += len(pairs)
+    for rows in blocks:
+        inside = np.flatnonzero(part_of(rows.codes) > NOISE)
+        first, last = (ends.take(part_of(rows.codes[inside]) + end) for end in (0, 1))
+        shares = (last - first).cumsum() * rows.values.shape[1] // _REPEATED_VALUES
+        for some in np.split(np.arange(len(inside)), np.flatnonzero(np.diff(shares)) + 1):
+            own = inside[some].repeat(last[some] - first[some])
+            taken: list[Array] = [a.take(own, axis=0) if len(a) else a for a in rows[3:]]
+            codes = code_of(clusters.take(spans(first[some], last[some])))
+            yield _Members(codes, 0, rows.first_row + own, *taken)
+
+
 def records_of(space: Space, block: Block, codes: Ints, numbers: Ints, parts: int) -> Array:
     """The records of a block in which every part has a row. `numbers` name its rows."""
-    rows = _Members(codes, 0, numbers, *_groups_and_weights(block), block.values)
+    rows = _Members(codes, 0, numbers, *_groups_and_weights(block), space.summarised(block.values))
     return _records(space, _summed(space, [rows], 0, parts, shapes=True), np.arange(parts), 0)
 
 
@@ -103,14 +128,15 @@ def merged(space: Space, records: Array, parts: Ints) -> Array:
         whole[name] = np.add.reduceat(records[name], starts)
     whole["low"] = np.minimum.reduceat(records["low"], starts)
     whole["high"] = np.maximum.reduceat(records["high"], starts)
-    centres = records["centre"]
+    centres = _summable(space, records["centre"].copy())
+    first = centres[starts]
+    gaps = (centres - first.repeat(np.diff(starts, append=len(parts)), axis=0)) * records["weight"][
+        :, None
+    ]
+    offsets = np.add.reduceat(gaps, starts)
     if space.on_globe:
-        offsets = np.add.reduceat(records["pull"], starts)
-        first = np.where(whole["weight"][:, None] > 0, 0, unit_vectors(centres[starts]))
-    else:
-        first = centres[starts]
-        gaps = centres - first.repeat(np.diff(starts, append=len(parts)), axis=0)
-        offsets = np.add.reduceat(gaps * records["weight"][:, None], starts)
+        offsets[:, :3] = np.add.reduceat(records["pull"], starts)
+        first[:, :3] *= whole["weight"][:, None] == 0
     _centre(space, whole, first, offsets)
     return np.asarray(whole)
 
@@ -120,11 +146,25 @@ def _summed(
 ) -> _Sums:
     least, low, high = np.zeros((3, size, space.features))
     first, offsets = np.zeros((2, size, space.features + space.on_globe))
-    sums = _Sums(np.zeros((size, 5), np.int64), least, low, high, first, offsets, np.zeros(size))
+    counts, present = (
+        np.zeros((size, 5), np.int64),
+        np.zeros((size * (space.metric == "gower"), space.features)),
+    )
+    sums = _Sums(counts, least, low, high, first, offsets, np.zeros(size), present)
     for rows in members:
-        summed = unit_vectors(rows.values) if shapes and space.on_globe else rows.values
-        _add(rows, summed, shapes, start, sums)
+        _add(rows, _summable(space, rows.values) if shapes else rows.values, shapes, start, sums)
     return sums
+
+
+def _summable(space: Space, values: Floats) -> Floats:
+    """On the globe, the first two features become a unit vector."""
+    if not space.on_globe:
+        return values
+    return (
+        np.hstack([unit_vectors(values), values[:, 2:]])
+        if space.features > 2
+        else unit_vectors(values)
+    )
 
 
 def _groups_and_weights(block: Block) -> tuple[Ints, Floats]:
@@ -142,7 +182,7 @@ def _members(
         codes = labels.codes.read(start, len(block))
         summary.noise += int(np.count_nonzero(codes < code_of(NOISE + 1)))
         summary.skipped += int(np.count_nonzero(codes < code_of(NOISE)))
-        values = space.filled(block.values)
+        values = space.summarised(block.values)
         yield _Members(codes, start, np.empty(0, np.int64), *_groups_and_weights(block), values)
         start += len(block)
     summary.noise -= summary.skipped
@@ -153,7 +193,7 @@ def _packed(rows: _Members) -> Floats:
     parts = part_of(rows.codes)
     groups = rows.groups if len(rows.groups) else np.zeros(len(parts))
     weights = rows.weights if len(rows.weights) else np.ones(len(parts))
-    numbers = rows.first_row + np.arange(len(parts))
+    numbers = rows.numbers if len(rows.numbers) else rows.first_row + np.arange(len(parts))
     matrix = np.column_stack([parts, rows.codes, numbers, groups, weights, rows.values])
     return matrix.compress(parts > NOISE, axis=0)
 
@@ -172,6 +212,13 @@ def _records(space: Space, sums: _Sums, present: Ints, start: int) -> Array:
         records[name] = getattr(sums, name)[present]
     records["weight"] = sums.weights[present]
     _centre(space, records, sums.first[present], sums.offsets[present])
+    if len(sums.present):
+        weights = sums.present[present]
+        records["centre"] = sums.first[present] + sums.offsets[present] / np.where(
+            weights, weights, 1
+        )
+        for name in ("centre", "low", "high"):
+            records[name][np.isinf(records[name])] = np.nan
     return records
 
 
@@ -179,9 +226,11 @@ def _centre(space: Space, records: Array, first: Floats, offsets: Floats) -> Non
     """Fill in centres, from weighted sums of offsets from a first point."""
     low, high, weights = records["low"], records["high"], records["weight"]
     centres = first + offsets / np.where(weights > 0, weights, 1)[:, None]
-    records["pull"] = centres * weights[:, None] if space.on_globe else 0
+    records["pull"] = centres[:, :3] * weights[:, None] if space.on_globe else 0
     if space.on_globe:
-        centres = np.where(low == high, low, degrees_of(centres))
+        centres = np.where(
+            low == high, low, np.hstack([degrees_of(centres[:, :3]), centres[:, 3:]])
+        )
         centres[:, 0] += 360 * ((centres[:, 0] < 0) & (high[:, 0] > 180))
     records["centre"] = centres
 
@@ -210,13 +259,29 @@ def _add(rows: _Members, summed: Floats, shapes: bool, start: int, sums: _Sums) 
             _keep_least(values[row], sums.least[at])
         if not shapes:
             continue
+        weight = rows.weights[row] if len(rows.weights) else 1.0
+        sums.weights[at] += weight
+        if len(sums.present):
+            _add_present(values[row], weight, at, sums)
+            continue
         for axis in range(values.shape[1]):
             sums.low[at, axis] = min(sums.low[at, axis], values[row, axis])
             sums.high[at, axis] = max(sums.high[at, axis], values[row, axis])
-        weight = rows.weights[row] if len(rows.weights) else 1.0
-        sums.weights[at] += weight
         for axis in range(summed.shape[1]):
             sums.offsets[at, axis] += weight * (summed[row, axis] - sums.first[at, axis])
+
+
+@inline
+def _add_present(values: Floats, weight: float, at: int, sums: _Sums) -> None:
+    for axis, value in enumerate(values):
+        if value == np.inf:
+            continue
+        if sums.first[at, axis] == np.inf:
+            sums.first[at, axis] = sums.high[at, axis] = value
+        sums.low[at, axis] = min(sums.low[at, axis], value)
+        sums.high[at, axis] = max(sums.high[at, axis], value)
+        sums.present[at, axis] += weight
+        sums.offsets[at, axis] += weight * (value - sums.first[at, axis])
 
 
 @inline

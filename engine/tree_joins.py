@@ -17,13 +17,14 @@ from shoal.engine.lanes import (
     WIDE,
     Lanes,
     first_lanes,
+    if_less,
     lane,
     leading_zeros,
     load_wide,
     lowest_bit,
     zeros_wide,
 )
-from shoal.engine.metrics import Ball, fold, precedes
+from shoal.engine.metrics import Ball, advance, precedes
 
 Join = Callable[..., None]
 
@@ -99,8 +100,11 @@ def to_box(ball: Ball, tree: Tree, leaf: int, other: Tree, node: int, far: bool)
     for axis in range(axes):
         mine = load_wide(tree.blocks, (leaf * axes + axis) * WIDE)
         low, high = other.lows[node, axis], other.highs[node, axis]
-        gaps = max(abs(mine - low), abs(mine - high)) if far else mine - min(max(mine, low), high)
-        totals = fold(ball.metric, totals, gaps)
+        if far:
+            corners = if_less(abs(mine - low), abs(mine - high), high, low)
+        else:
+            corners = min(max(mine, low), high)
+        totals = advance(ball.metric, totals, mine, corners, axis)
     return totals
 
 
@@ -112,7 +116,7 @@ def _to_leaf(ball: Ball, tree: Tree, row: int, other: Tree, leaf: int, limit: fl
     for start in range(0, axes, _AXES_PER_CHECK):
         for axis in range(start, min(start + _AXES_PER_CHECK, axes)):
             theirs = load_wide(other.blocks, (leaf * axes + axis) * WIDE)
-            totals = fold(ball.metric, totals, theirs - point[axis])
+            totals = advance(ball.metric, totals, theirs, point[axis], axis)
         if not totals <= limit:
             break
     return totals

@@ -13,23 +13,10 @@ from shoal.engine.features import Space
 from shoal.engine.jit import kernel
 from shoal.engine.labels import SKIPPED, TREE_NODE
 from shoal.engine.metrics import Euclidean
-from shoal.engine.models import Assigned, Mixture, Model
+from shoal.engine.models import Assigned, Model
 from shoal.engine.nearest import Measure, between, given, nearest
 from shoal.engine.spill import Vector
 from shoal.engine.task import Task
-
-
-def means_of(space: Space, points: Floats, weights: Floats, owners: Ints) -> Floats:
-    """Of each owner's points; as directions, if those are."""
-    weights = np.maximum(weights, 1e-100)
-    means = np.zeros((owners.max() + 1, points.shape[1]))
-    means[owners] = points
-    offsets = np.zeros(means.shape)
-    np.add.at(offsets, owners, (points - means[owners]) * weights[:, None])
-    means += offsets / np.bincount(owners, weights)[:, None]
-    if space.is_projected:
-        means /= np.maximum(np.linalg.norm(means, axis=1, keepdims=True), 1e-300)
-    return means
 
 
 @dataclass(kw_only=True)
@@ -86,7 +73,7 @@ class Merges(Representatives, Cuttable):
         tree = self._tree(task)
         owners = tree.cut(k if level is None else None, level)[0].read(0, len(self.points)).copy()
         return replace(
-            self, owners=owners, centres=means_of(task.space, self.points, self.weights, owners)
+            self, owners=owners, centres=task.space.means(self.points, self.weights, owners)
         )
 
     def nodes(self, task: Task, first_node: int, parts: Ints) -> Iterable[Array]:
@@ -164,6 +151,3 @@ def _descend(metric: Measure, points: Floats, nodes: Floats, children: Ints, lea
             at += between(metric, point, nodes[at + 1]) < between(metric, point, nodes[at])
             at = children[at]
         leaves[row] = ~at
-
-
-KINDS = {each.kind: each for each in (Model, Mixture, Representatives, Merges, Splits)}

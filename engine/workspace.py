@@ -139,8 +139,21 @@ class Workspace:
             edges = [count * piece // pieces for piece in range(pieces + 1)]
             for future in [self._pool.submit(kernel, *span, *args) for span in pairwise(edges)]:
                 future.result()
+        self.check()
+
+    def check(self) -> None:
+        """After work that may have returned early."""
         if self.stop[0]:
             raise ShoalError("the run was stopped")
+
+    @contextmanager
+    def in_line(self) -> Iterator[None]:
+        """Run tasks on this thread, for those that use what only it may."""
+        self._mark_worker()
+        try:
+            yield
+        finally:
+            del self._thread.is_worker
 
     def _mark_worker(self) -> None:
         self._thread.is_worker = True

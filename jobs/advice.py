@@ -5,12 +5,17 @@ from typing import Any
 
 import numpy as np
 
+from shoal.engine.declaration import DOCUMENTS, SHAPES
 from shoal.engine.features import Space
 from shoal.jobs.definition import Job
 from shoal.storage.extract import Extract
 
 _SWAMPING = 20  # times the spread of all the other features together
 _SAMPLED_ROWS = 10_000
+_ALSO_SKIPPED = {
+    "cosine": " or only zeros", "correlation": " or equal values", "jaccard": " or an empty set",
+    DOCUMENTS: " or no words", SHAPES: " or an empty shape",
+}  # fmt: skip
 
 
 def about_outcome(job: Job, facts: dict[str, Any], *, is_new_fit: bool) -> Iterator[str]:
@@ -21,11 +26,13 @@ def about_outcome(job: Job, facts: dict[str, Any], *, is_new_fit: bool) -> Itera
         cause = "no row meets the filter" if job.data.where else "the source has no rows"
         yield f"Nothing to cluster: {cause}. The result is empty."
     if skipped:
-        zeros = " or only zeros" * (job.algorithm.metric == "cosine")
+        zeros = _ALSO_SKIPPED.get(str(job.algorithm.metric), "")
         yield (
             f"Skipped {skipped:,} of {rows:,} rows for a missing value{zeros}; "
             "their cluster is NULL."
         )
+    if repaired := facts.get("repaired"):
+        yield f"Invalid shapes that were repaired, in Shoal's own copy: {repaired:,}."
     if rows > skipped and not clusters:
         yield f"Every row is noise. Try {again}{job.algorithm.for_more}."
     if clusters == 1 and job.algorithm.for_several and noise <= (rows - skipped) // 10:
@@ -57,7 +64,8 @@ def _listed(names: Sequence[str]) -> str:
 def about_scales(space: Space, blocks: Extract) -> Iterator[str]:
     names = [column.name for column in blocks.selection.features]
     rows, columns = blocks.rows, np.repeat(names, blocks.widths).tolist()
-    if space.on_globe or space.fit.scale is not None or len(set(columns)) < 2 or not rows:
+    is_plain = type(space) is Space and not (space.on_globe or space.gates)
+    if not is_plain or space.fit.scale is not None or len(set(columns)) < 2 or not rows:
         return
     step = max(1, rows * space.features // (2 * _SAMPLED_ROWS))
     sample = space.scaled(

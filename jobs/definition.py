@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 from shoal.engine.algorithms import algorithm_named
-from shoal.engine.declaration import GREAT_CIRCLE, Algorithm
+from shoal.engine.declaration import DOCUMENTS, GREAT_CIRCLE, OBJECTS, SHAPES, Algorithm
 from shoal.engine.errors import InputError
 from shoal.engine.options import (
     at_least,
@@ -18,11 +18,19 @@ from shoal.engine.options import (
     names,
     option,
     parsed_parts,
-    text,
     whole,
 )
+from shoal.engine.options import text as _text
 
 KEPT_RUNS = 1000
+
+_OBJECTS = {"geometry": (SHAPES, "euclidean"), "text": (DOCUMENTS, "cosine"), "set": ("jaccard",)}
+
+
+def _delimiter(value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise ValueError("some text, such as ; or a space")
+    return value
 
 
 @dataclass(kw_only=True)
@@ -32,8 +40,8 @@ class Features:
     columns: tuple[str, ...] = option(
         (), names, "A,B", "The features. A column may be a numeric array or a pgvector vector."
     )
-    lon: str | None = option(None, text, "COLUMN", "Longitude in degrees, instead of --columns.")
-    lat: str | None = option(None, text, "COLUMN", "Latitude in degrees.")
+    lon: str | None = option(None, _text, "COLUMN", "Longitude in degrees, instead of --columns.")
+    lat: str | None = option(None, _text, "COLUMN", "Latitude in degrees.")
     key: tuple[str, ...] = option(
         (), names, "A,B", "What identifies a row; by default the primary key, or SQLite's rowid."
     )
@@ -65,16 +73,31 @@ class Features:
 class Data(Features):
     """The rows, their preparation, and where the result goes."""
 
+    geometry: str | None = option(
+        None,
+        _text,
+        "COLUMN",
+        "Shapes, instead of --columns: PostGIS, WKB, WKT, GeoJSON, GeoPackage.",
+    )
+    text: str | None = option(None, _text, "COLUMN", "Documents, measured by cosine.")
+    set: str | None = option(
+        None, _text, "COLUMN", "Sets, measured by Jaccard: an array, JSON or delimited text."
+    )
+    delimiter: str | None = option(
+        None, _delimiter, "TEXT", "What lies between the members of --set; by default a comma."
+    )
     name: str | None = option(
         None,
-        text,
+        _text,
         "NAME",
         "The result's name; <table>_<algorithm> by default. A rerun replaces it.",
     )
     keep: tuple[str, ...] = option((), names, "A,B", "Copy these columns into the result.")
-    where: str | None = option(None, text, "SQL", "Cluster only the rows that meet this condition.")
+    where: str | None = option(
+        None, _text, "SQL", "Cluster only the rows that meet this condition."
+    )
     group_by: tuple[str, ...] = option((), names, "A,B", "Cluster each group of rows by itself.")
-    weight: str | None = option(None, text, "COLUMN", "How many rows each row counts for.")
+    weight: str | None = option(None, _text, "COLUMN", "How many rows each row counts for.")
     log: tuple[str, ...] = option(
         (), names, "A,B", "Replace these features by ln(1 + |x|), keeping the sign."
     )
@@ -87,7 +110,7 @@ class Data(Features):
         "For a missing value: skip the row (the default), use the mean, or stop with an error.",
     )  # fmt: skip
     write_column: str | None = option(
-        None, text, "COLUMN", "Also store each label in this column of the source table."
+        None, _text, "COLUMN", "Also store each label in this column of the source table."
     )
     sample: int | None = option(
         None, whole(1, 2**53), "N",
@@ -98,18 +121,46 @@ class Data(Features):
     )
     seed: int = option(0, whole(0, 2**32 - 1), "N", "The seed of any random choice.")
 
+    @property
+    def _objects(self) -> list[str]:
+        return [name for name in _OBJECTS if getattr(self, name)]
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        return tuple(getattr(self, name) for name in self._objects) or super().features
+
+    def named(self, features: tuple[str, ...]) -> Self:
+        own: dict[str, Any] = dict(zip(self._objects, features, strict=False))
+        return replace(self, **own) if own else super().named(features)
+
+    def checked_metric(self, metric: str | None) -> str | None:
+        ways = len(self._objects) + bool(self.columns) + bool(self.lon or self.lat)
+        if ways != 1:
+            raise InputError(
+                "name the features with either --columns a,b or --lon a --lat b, or with one of "
+                "--geometry, --text and --set"
+            )
+        if self.delimiter and not self.set:
+            raise InputError("--delimiter goes with --set")
+        for name, metrics in _OBJECTS.items():
+            if name in self._objects and metric not in (None, *metrics):
+                raise InputError(f"--{name} has a distance of its own; leave out --metric")
+            if name not in self._objects and metric == metrics[0]:
+                raise InputError(f"for that metric, name one column in --{name}")
+        return _OBJECTS[self._objects[0]][0] if self._objects else super().checked_metric(metric)
+
 
 @dataclass(kw_only=True)
 class Target:
     """The rows to predict, and where their labels go."""
 
-    into: str | None = option(None, text, "TABLE", "The table to write. A rerun refills it.")
+    into: str | None = option(None, _text, "TABLE", "The table to write. A rerun refills it.")
     columns: tuple[str, ...] = option(
         (), names, "A,B", "The features, in order, if their names here are not the clustering's."
     )
     key: tuple[str, ...] = option((), names, "A,B", "What identifies a row.")
     keep: tuple[str, ...] = option((), names, "A,B", "Copy these columns beside the labels.")
-    where: str | None = option(None, text, "SQL", "Label only the rows that meet this condition.")
+    where: str | None = option(None, _text, "SQL", "Label only the rows that meet this condition.")
 
 
 @dataclass(kw_only=True)
@@ -130,7 +181,8 @@ class Suggestion:
     """What `shoal suggest` takes, besides the options of DBSCAN that it `SHARES`."""
 
     SHARES: ClassVar = (
-        "metric", "p", "columns", "lon", "lat", "key", "where", "group_by", "weight", "log",
+        "metric", "p", "categorical", "numeric", "damping", "idf", "text", "set", "delimiter",
+        "columns", "lon", "lat", "key", "where", "group_by", "weight", "log",
         "scale", "missing", "seed", "memory", "threads", "scratch_dir",
     )  # fmt: skip
 
@@ -205,10 +257,34 @@ class Job:
         job = cls(check_table(table), *parsed_parts(parts, options))
         data = job.data
         job.algorithm.metric = data.checked_metric(job.algorithm.metric)
-        if data.lon and (data.log or data.scale != "none" or data.missing == "mean"):
-            raise InputError("--log, --scale and --missing mean do not apply to --lon and --lat")
+        job.algorithm.check_metric()
         job.algorithm.check()
+        job._check_preparation()
         return job
+
+    def _check_preparation(self) -> None:
+        data, metric, (same, _) = self.data, self.algorithm.metric, self.algorithm.attributes
+        is_unscaled = metric in (GREAT_CIRCLE, "hamming", *OBJECTS)
+        if is_unscaled and (data.log or data.scale != "none" or data.missing == "mean"):
+            what = "--lon and --lat" if data.lon else "shapes, text, sets or categories"
+            raise InputError(f"--log, --scale and --missing mean do not apply to {what}")
+        if metric == "gower" and data.scale != "none":
+            raise InputError("gower scales each number by its range; leave out --scale")
+        if same and data.missing == "mean":
+            raise InputError("the columns of --same have no mean; leave out --missing mean")
+        if same and data.group_by and isinstance(getattr(self.algorithm, "min_weight", 0), str):
+            raise InputError("a share of the weight goes with --same or --group-by, and not both")
+
+    @property
+    def keeps_null(self) -> bool:
+        """Whether NULL is a category of its own."""
+        return self.data.missing != "skip" and not self.algorithm.is_ruled
+
+    @property
+    def shaping(self) -> dict[str, Any]:
+        """See `Space.options`."""
+        own = {"jaccard": "delimiter", "gower": "missing"}.get(str(self.algorithm.metric))
+        return self.algorithm.shaping | ({own: getattr(self.data, own)} if own else {})
 
     @property
     def options(self) -> dict[str, Any]:

@@ -1,14 +1,15 @@
 """Applying a batch of changes to a watched result in place: ledger, labels, ids and clusters."""
 
+from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from shoal.engine.algorithms import DBSCAN
 from shoal.engine.arrays import Array, Floats, Ints
 from shoal.engine.density import Density
+from shoal.engine.density_based import DBSCAN
 from shoal.engine.features import Fit, Space
 from shoal.engine.ids import Event, Numbering
 from shoal.engine.incremental import Incremental
@@ -22,10 +23,11 @@ from shoal.jobs import reading
 from shoal.jobs.assigning import Assigner
 from shoal.jobs.definition import Job
 from shoal.jobs.watching import Watched
-from shoal.storage import layout
+from shoal.storage import layout, shelf_pages
 from shoal.storage.captures import Captures, Following
 from shoal.storage.catalog import Catalog, Entry
 from shoal.storage.change_log import NeedsRebuild
+from shoal.storage.extract import as_fitted
 from shoal.storage.history import EVENTS_PER_RUN
 from shoal.storage.index.directory import TooMany
 from shoal.storage.index.page_table import PageTable
@@ -38,6 +40,7 @@ from shoal.storage.live.region import Region, most_rows
 from shoal.storage.live.result import ResultEditor, pieces_of, tallies
 from shoal.storage.model_table import read_model
 from shoal.storage.page_format import DamagedPage, Kind
+from shoal.storage.page_store import BufferPool
 from shoal.storage.result_tables import ResultWriter
 from shoal.storage.tables import Column, Selection
 
@@ -67,32 +70,38 @@ class Increment:
         fit, widths = Fit(**entry.fit), entry.basis.widths
         self._state, reader = State(**deepcopy(tracking.ledger)), Following(*tracking.following)
         self._tables = layout.Tables.of_result(self.catalog, entry.result)
-        captures, selection = Captures(self.catalog), reading.as_fitted(selection, fit, widths)
+        captures, selection = Captures(self.catalog), as_fitted(selection, fit, widths)
         log, count = captures.log(reader.token), captures.unread(selection, reader)
         most = self._most_changes(selection, sum(widths))
         if count is not None and most < count <= _MOST_REPEATS * most:
             count = log.distinct(reader.position, selection.key)
         if count is None or count > most:
             raise NeedsRebuild
+        self._model_pages = PageTable(self.catalog.database, self._tables.model)
+        self._pool = BufferPool(self._model_pages, self._pool_bytes, int(entry.result, 16))
+        shelf = shelf_pages.lazy_shelf(self.workspace, self._pool, self._state.shelf_pages)
         self.changes = changes = Changes(
-            self.workspace, selection, log, reader.position, self._tables, self._state,
+            self.workspace, selection, log, reader.position, self._tables, self._state, shelf,
             on_globe=bool(data.lon), strict=data.missing == "error",
         )  # fmt: skip
         arrivals = changes.arrivals
-        arrivals.settle_categories(keeps_null=data.missing != "skip")
+        arrivals.settle_categories(keeps_null=self.job.keeps_null)
         arrivals.settle_widths(widths)
         self._space = replace(reading.space_of(self.job, arrivals, logged), fit=fit)
         rows = entry.facts["rows"] + arrivals.rows - len(changes.gone)
         is_alike = arrivals.widths == widths and arrivals.joins(self._state.kinds)
+        if arrivals.objects and arrivals.objects.shelf.count and arrivals.objects.crs != fit.crs:
+            raise NeedsRebuild
         if not (is_alike and log.agrees(selection, rows)):
             raise NeedsRebuild
 
     def _most_changes(self, selection: Selection, features: int) -> float:
         state, rows = self._state, self.entry.facts["rows"]
-        cargo = Cargo(Space(features, grouped=bool(selection.groups)), bool(selection.weight))
+        cargo = Cargo(Space(features, grouped=bool(selection.groups)), selection.is_weighted)
         share = _SHARES[self.catalog.database.dialect]
         most = min(max(LEAST_LIMIT, share * rows), most_rows(self.workspace, cargo) // 4)
         is_worn = state.pages > 64 + 4 * rows // cargo.page_rows
+        is_worn |= state.shelf_pages > 4096 + 2 * state.built_shelf_pages
         is_spent = max(state.next_part, state.next_page) > MOST_PARTS // 2
         return 0 if is_worn or is_spent else most
 
@@ -103,7 +112,7 @@ class Increment:
         """
         changes, store, facts = self.changes, self.catalog.database, self.entry.facts
         selection, pages = changes.arrivals.selection, PageTable(store, self._tables.pages)
-        cargo = Cargo(self._space, selection.weight is not None)
+        cargo = Cargo(self._space, selection.is_weighted)
         self._ledger = Ledger(self.entry.result, cargo, self._state, pages, self._pool_bytes)
         self._parts = Parts(store, self._tables, self._state)
         self.workspace.progress.stage("Applying changes", len(changes.ids) + len(changes.gone))
@@ -112,7 +121,7 @@ class Increment:
         if len(old.ids) == facts["rows"] - facts["skipped"]:
             raise NeedsRebuild
         labels, new = self._arriving(old)
-        same, same_new = _same_rows(old, new)
+        same, same_new = _same_rows(old, new, self._space.handle)
         leaving = np.delete(np.arange(len(old.ids)), same)
         coming = np.setdiff1d(np.flatnonzero(new.codes), same_new)
         newly_skipped = np.setxor1d(new.ids[new.codes == 0], changes.gone[changes.gone_pages == 0])
@@ -124,7 +133,11 @@ class Increment:
             self.watched.tracking.fitted = self._assigner.settle(facts, count, limit)
 
         kept = Moves(old.ids[same], old.codes[same], old.codes[same], old_pages[same])
-        moved = self._edit(old.ids[leaving], old_pages[leaving], new.chosen(coming))
+        with self.workspace.in_line() if self._space.shelf else nullcontext():
+            moved = self._edit(old.ids[leaving], old_pages[leaving], new.chosen(coming))
+        if self._space.shelf and len(coming):
+            self._state.shelf_pages = shelf_pages.append(self._pool, self._space.shelf)
+            self._model_pages.flush()
         self._result = self._write_labels(labels, Moves.joined([kept, moved]))
         events = self._write_clusters(moved)
         pages.flush()
@@ -133,6 +146,8 @@ class Increment:
             facts["noise"] += sign * int((part_of(codes) == NOISE).sum())
         facts["rows"] += len(changes.ids) - len(changes.gone)
         facts["skipped"] += int((new.codes == 0).sum() - (changes.gone_pages == 0).sum())
+        if changes.arrivals.objects and changes.arrivals.objects.repaired:
+            facts["repaired"] += changes.arrivals.objects.repaired
         facts["changes"], self.watched.tracking.ledger = count, asdict(self._state)
         self._moved = moved.ids[part_of(moved.before) != part_of(moved.after)]
         return events if count or (selection.kept and len(changes.ids)) else None
@@ -301,9 +316,9 @@ class Increment:
         return ids, numbering.events([sizes], EVENTS_PER_RUN)
 
 
-def _same_rows(old: Entries, new: Entries) -> tuple[Ints, Ints]:
+def _same_rows(old: Entries, new: Entries, handle: slice) -> tuple[Ints, Ints]:
     """Where each has the rows whose writes changed nothing that is clustered."""
     _, mine, theirs = np.intersect1d(old.ids, new.ids, assume_unique=True, return_indices=True)
     values: list[Floats] = [old.cargo[mine, :-1], new.cargo[theirs, :-1]]
-    is_same = (values[0].view(np.int64) == values[1].view(np.int64)).all(axis=1)
+    is_same = np.delete(values[0].view(np.int64) == values[1].view(np.int64), handle, 1).all(axis=1)
     return mine[is_same], theirs[is_same]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from shoal.engine.declaration import check_p, metric_option, p_option
+from shoal.engine.declaration import POINTS, check_p, metric_option, p_option
 from shoal.engine.errors import InputError
 from shoal.engine.options import changed_values, choice, option, parsed_parts, text, whole
 from shoal.jobs.definition import Features, Resources, check_table
@@ -38,6 +38,8 @@ class IndexJob:
     def of(cls, table: str, options: dict[str, Any]) -> "IndexJob":
         job = cls(check_table(table), *parsed_parts((IndexOptions, Resources), options))
         index = job.index
+        if index.metric not in (None, *POINTS):
+            raise InputError(f"an index is on points, and takes {', '.join(POINTS)}")
         index.metric = index.checked_metric(index.metric)
         check_p(index.metric, index.p)
         if index.kind == "metric" and float(index.p or 2) < 1:

@@ -5,7 +5,7 @@ from typing import Any
 
 from shoal.engine.declaration import GREAT_CIRCLE
 from shoal.engine.errors import InputError
-from shoal.engine.partitioners import KModes, Partitioner
+from shoal.engine.partitioners import Partitioner
 from shoal.jobs.definition import Data, Job
 from shoal.jobs.home import Home
 from shoal.storage import layout, views
@@ -13,7 +13,7 @@ from shoal.storage.catalog import Catalog, Entry
 from shoal.storage.database import Database
 from shoal.storage.label_column import LabelColumn
 from shoal.storage.names import Name, quote, relation_readings, spelled
-from shoal.storage.tables import Column, Selection, Table
+from shoal.storage.tables import Column, Form, Selection, Table
 
 _MOST_COLUMNS = 500  # that are carried to the result
 
@@ -57,7 +57,11 @@ def make_plan(home: Home, job: Job, *, overwrite: bool) -> Plan:
         wanted = job.data.name or quote(f"{selection.table.name.name}_{job.algorithm.name}")
         name = result_name(catalog, wanted, selection, beside=home.store is None)
         layout.check_names(
-            store, selection, job.algorithm.adds, has_model=isinstance(job.algorithm, Partitioner)
+            store,
+            selection,
+            job.algorithm.adds,
+            job.algorithm.notes,
+            has_model=isinstance(job.algorithm, Partitioner),
         )
         store.check_writable(name, catalog.own_name(""))
         views.in_the_way(catalog, name, job.algorithm.has_tree, overwrite=overwrite)
@@ -76,22 +80,25 @@ def make_plan(home: Home, job: Job, *, overwrite: bool) -> Plan:
 
 def select_logged(source: Database, job: Job) -> tuple[Selection, tuple[Column, ...]]:
     """What a job reads, once that is known to be readable, and the features under --log."""
-    selection = select(source, job.table, job.data)
+    selection = select(source, job.table, job.data, job)
     logged = _columns(source, selection.table, job.data.log)
     selection = _with_categories(source, selection, job, logged)
     source.check_readable(selection)
-    for column in set(logged) - set(selection.features):
+    for column in set(logged) - set(selection.placed):
         raise InputError(f"--log names {column.name!r}, which is not one of the features")
     return selection, logged
 
 
-def select(source: Database, typed_table: str, data: Data) -> Selection:
-    table = source.table(typed_table)
-    key, groups, keep, features = (
-        _columns(source, table, typed)
-        for typed in (data.key, data.group_by, data.keep, data.features)
+def select(source: Database, typed_table: str, data: Data, job: Job | None = None) -> Selection:
+    """A job may have more to say of what is read."""
+    table, attributes = source.table(typed_table), job.algorithm.attributes if job else ((), ())
+    form = Form.of(job.algorithm.metric, job.shaping) if job else None
+    key, groups, keep, features, same, close = (
+        _columns(source, table, tuple(map(str, typed)))
+        for typed in (data.key, data.group_by, data.keep, data.features, *attributes)
     )
-    key = key or table.key
+    key, features = key or table.key, features + close
+    groups = tuple(column for column in groups if column not in same) + same
     needed = tuple(dict.fromkeys((key or features) + groups))
     carried = tuple(dict.fromkeys(needed + keep))
     if len(carried) > _MOST_COLUMNS:
@@ -101,7 +108,19 @@ def select(source: Database, typed_table: str, data: Data) -> Selection:
         )
     weight = None if data.weight is None else source.column(table, data.weight)
     kept = len(carried) - len(needed)
-    return Selection(table, key, groups, carried, kept, features, weight, data.where)
+    return Selection(
+        table,
+        key,
+        groups,
+        carried,
+        kept,
+        features,
+        weight,
+        data.where,
+        form=form,
+        gates=len(close),
+        same=same,
+    )
 
 
 def _columns(source: Database, table: Table, typed: tuple[str, ...]) -> tuple[Column, ...]:
@@ -117,9 +136,11 @@ def _with_categories(
     source: Database, selection: Selection, job: Job, logged: tuple[Column, ...]
 ) -> Selection:
     """A feature under --log is a number, as if the user had said so."""
-    asked = job.algorithm
-    if not isinstance(asked, KModes):
+    asked: Any = job.algorithm
+    if not asked.takes_categories:
         return selection
+    if asked.metric == "hamming":
+        return replace(selection, categories=selection.features)
     categories, numbers = (
         _columns(source, selection.table, tuple(map(str, typed)))
         for typed in (asked.categorical, asked.numeric)
@@ -129,7 +150,7 @@ def _with_categories(
     for column in set(categories) & set(numbers + logged):
         raise InputError(f"the column {column.name!r} cannot be both a category and a number")
     unsure = tuple(c for c in selection.features if c not in categories + numbers + logged)
-    return replace(selection, categories=categories, unsure=unsure)
+    return replace(selection, categories=categories, unsure=unsure, has_modes=not asked.is_ruled)
 
 
 def result_name(catalog: Catalog, typed: str, selection: Selection, *, beside: bool) -> Name:
@@ -155,6 +176,7 @@ def _plan_column(
     source: Database, plan: Plan, typed: str, overwrite: bool, has_result: bool
 ) -> None:
     plan.label_column = column = LabelColumn.resolve(source, plan.selection, typed, plan.name)
+    column.overlaps = plan.job.algorithm.overlaps
     last = plan.previous.definition if plan.previous else {}
     was_written = last.get("table") == str(plan.selection.table.name) and (
         last["options"].get("write_column") == spelled(column.name)
@@ -189,7 +211,11 @@ def matching_index(catalog: Catalog, plan: Plan, home: Home) -> str | None:
     for entry in catalog.indexes.all():
         options, theirs = entry.definition["options"], entry.state["metric"]
         features = options.get("columns") or [options["lon"], options["lat"]]
-        has_points = theirs == metric or not {theirs, metric} & {"cosine", GREAT_CIRCLE}
+        has_points = theirs == metric or not {theirs, metric} & {
+            "cosine",
+            "correlation",
+            GREAT_CIRCLE,
+        }
         if has_points and wanted == [
             entry.definition["source"],
             entry.definition["table"],
@@ -211,11 +237,11 @@ def _as_stored(plan: Plan) -> Job:
     """A refresh then finds the same objects, whatever the search path or the primary key is."""
     selection = plan.selection
     data = replace(
-        plan.job.data.named(exactly(selection.features)),
+        plan.job.data.named(exactly(selection.placed)),
         name=str(plan.name),
         key=exactly(selection.key),
         keep=exactly(selection.carried[len(selection.carried) - selection.kept :]),
-        group_by=exactly(selection.groups),
+        group_by=exactly(selection.groups[: len(selection.groups) - len(selection.same)]),
         log=exactly(plan.logged),
         weight=spelled(selection.weight.name) if selection.weight else None,
         write_column=spelled(plan.label_column.name) if plan.label_column else None,

@@ -12,7 +12,7 @@ import numpy as np
 from shoal.engine.arrays import Ints
 from shoal.engine.blocks import Block
 from shoal.engine.errors import InputError
-from shoal.engine.features import Fit, Space
+from shoal.engine.features import Space
 from shoal.engine.labels import NOISE, SKIPPED, Labels, part_of
 from shoal.engine.options import parsed_parts
 from shoal.engine.predicting import by_models, by_rows
@@ -24,10 +24,10 @@ from shoal.jobs.definition import Job, Resources, Target, check_table
 from shoal.jobs.home import Home
 from shoal.jobs.plan import exactly, result_name, select
 from shoal.storage import layout
-from shoal.storage.arrays import in_order, read_array
+from shoal.storage.arrays import check_crs, in_order, read_array
 from shoal.storage.catalog import Entry
 from shoal.storage.database import Database
-from shoal.storage.extract import Extract
+from shoal.storage.extract import Extract, as_fitted
 from shoal.storage.live.anchors import read_anchors
 from shoal.storage.model_table import StoredModel, read_model
 from shoal.storage.predictions import PredictionTable
@@ -56,7 +56,7 @@ class Predictor:
                         break
                     catalog.database.lock(str(entry.name), shared=True)
                     if catalog.named(typed).result == entry.result:
-                        anchors = read_anchors(catalog, entry.result, _space(stored), stored.head)
+                        anchors = read_anchors(catalog, entry.result, stored.space, stored.head)
                         stored.anchors.extend(anchors)
                         break
                     stored = None
@@ -68,7 +68,7 @@ class Predictor:
             raise InputError(f"{entry.name} was made from no rows; refresh it when there are some")
         if stored is None:
             raise InputError(f"{entry.name} has no stored model; refresh it first")
-        return cls(entry, job_of(entry), _space(stored), stored)
+        return cls(entry, job_of(entry), stored.space, stored)
 
     def label(
         self, workspace: Workspace, source: LooseRows, blocks: Iterable[Block], shown: Sequence[str]
@@ -90,6 +90,7 @@ class Predictor:
         ):
             if has != wanted:
                 raise InputError(f"{name} has {has} numbers a row, but the model has {wanted}")
+        check_crs(extract.objects, self.space)
         kinds = zip(extract.text_groups, self.stored.head["text_groups"], strict=True)
         for name, (is_text, was_text) in zip(exactly(selection.groups), kinds, strict=True):
             if extract.rows and {is_text, was_text} == {True, False}:
@@ -110,14 +111,12 @@ class Predictor:
             key=target.key or data.key * has_key, weight=None,
         )  # fmt: skip
         assert self.entry.basis is not None
-        selection = select(source, table, data)
+        selection = select(source, table, data, self.job)
+        if selection.form is not None:
+            form = replace(selection.form, area=False, usual_crs=self.space.fit.crs)
+            selection = replace(selection, form=form)
         source.check_same_groups(selection.groups)
-        return reading.as_fitted(selection, self.space.fit, self.entry.basis.widths)
-
-
-def _space(stored: StoredModel) -> Space:
-    known = stored.head["space"]
-    return Space(**known | {"fit": Fit(**known["fit"]), "logged": tuple(known["logged"])})
+        return as_fitted(selection, self.space.fit, self.entry.basis.widths)
 
 
 def job_of(entry: Entry) -> Job:
@@ -151,7 +150,9 @@ def predict_table(
             PredictionTable(catalog, name).existing(overwrite=overwrite)
             dialect = catalog.database.dialect if home.store else None
 
-        extract = reading.read(workspace, home, predictor.job, selection, dialect)
+        extract = reading.read(
+            workspace, home, predictor.job, selection, dialect, predictor.space.shelf
+        )
         predictor.check(extract)
         workspace.progress.stage("Labelling")
         labels = predictor.label(workspace, extract.source(predictor.space), extract, shown)
@@ -183,7 +184,8 @@ def predict_array(home: Home, typed: str, rows: Any) -> Ints:
         if space.grouped:
             raise InputError("a clustering with groups predicts the rows of tables only")
         assert predictor.entry.basis is not None
-        block = read_array(in_order(rows, predictor.entry.basis.features), space, missing).block
+        rows = in_order(rows, predictor.entry.basis.features)
+        block = read_array(workspace, rows, space, missing)
         source = LooseRows.of_blocks(workspace, space, [block], len(block))
         codes = predictor.label(workspace, source, [block], ()).codes
         return np.maximum(part_of(codes.read(0, len(block))), NOISE)

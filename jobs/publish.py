@@ -4,14 +4,16 @@ import logging
 import secrets
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
-from shoal.engine.algorithms import DBSCAN
+from shoal.engine.declaration import SHAPES
+from shoal.engine.density_based import DBSCAN
 from shoal.engine.errors import ShoalError
 from shoal.engine.features import Space
-from shoal.engine.ids import Event, Numbering
+from shoal.engine.ids import Event, Numbering, lowest_ids
 from shoal.engine.labels import Labels
 from shoal.engine.spill import Vector
 from shoal.engine.summary import Summary, summarise
@@ -22,7 +24,7 @@ from shoal.jobs.definition import KEPT_RUNS
 from shoal.jobs.home import Home
 from shoal.jobs.plan import Plan
 from shoal.jobs.watching import Fitted, Tracking, Watched
-from shoal.storage import layout, views
+from shoal.storage import layout, notes, views
 from shoal.storage.captures import Captures
 from shoal.storage.catalog import Catalog, Entry
 from shoal.storage.database import Database
@@ -63,7 +65,7 @@ class Publisher:
         return self._finish(
             entry,
             lambda source, column: column.fill_from_run(
-                self.workspace, source, extract, labels, ids
+                self.workspace, source, extract, labels, lowest_ids(self.workspace, labels, ids)
             ),
         )
 
@@ -89,7 +91,8 @@ class Publisher:
         tracking, algorithm = self.tracking, self.plan.job.algorithm.with_chosen(space.fit.chosen)
         if not (tracking and self.plan.takes_changes(tracking.is_steady)):
             return None
-        if extract.rows == summary.skipped or getattr(algorithm, "eps", 0) is None:
+        is_open = isinstance(algorithm, DBSCAN) and algorithm.eps is algorithm.predicate is None
+        if extract.rows == summary.skipped or is_open:
             return None
         from shoal.storage.live.build import LedgerBuilder
 
@@ -125,7 +128,7 @@ class Publisher:
             logging.getLogger("shoal").warning("%s", warning)
         return entry
 
-    def _head(self, extract: Extract, space: Space) -> dict[str, Any]:
+    def _head(self, extract: Extract) -> dict[str, Any]:
         """What the model's readers need to know of the run."""
         selection = extract.selection
         shape = {
@@ -133,7 +136,7 @@ class Publisher:
             "groups": [column.name for column in selection.groups], "kept": selection.kept,
         }  # fmt: skip
         return {
-            "definition": self.definition, "space": asdict(space), "selection": shape,
+            "definition": self.definition, "selection": shape,
             "text_groups": extract.text_groups,
             "ledger": asdict(self._ledger.state) if self._ledger else None,
         }  # fmt: skip
@@ -155,6 +158,8 @@ class Publisher:
         }
         if self.plan.job.algorithm.takes_categories:
             facts["categorical"] = [column.name for column in extract.categories]
+        if extract.objects is not None and extract.objects.form.kind == SHAPES:
+            facts["repaired"] = extract.objects.repaired
         facts["warnings"] = [
             *advice.about_outcome(self.plan.job, facts, is_new_fit=is_new_fit),
             *advice.about_categories(extract),
@@ -168,7 +173,7 @@ class Publisher:
         fit: dict[str, Any] | None, facts: dict[str, Any],
     ) -> tuple[Entry, Vector]:  # fmt: skip
         """Everything here is one transaction, so a failure at any point leaves no trace."""
-        name, head = self.plan.name, self._head(extract, space)
+        name, head = self.plan.name, self._head(extract)
         catalog.lock(name)
         catalog.install()
         previous = catalog.entry(name)
@@ -186,14 +191,23 @@ class Publisher:
         numbering = Numbering(self.workspace, summary.records, labels.parts, next_id)
         old = layout.Tables.of_result(catalog, basis.result) if basis else None
         if basis and old and summary.records.rows:
-            writer.pair(numbering, basis, old)
+            writer.pair(numbering, basis, old, is_placed=space.is_placed)
         ids = numbering.finish()
         writer.write_clusters(summary.records, ids)
         writer.write_tree(ids)
-        write_model(self.workspace, catalog, token, head, labels, ids, () if ledger else extract)
+        write_model(
+            self.workspace, catalog, token, head, labels, ids, space, None if ledger else extract
+        )
         if ledger is not None:
             ledger.publish(catalog.database, tables, summary.records, ids)
-        selects = layout.selects(catalog.database, extract, tables, labels, is_live=bool(ledger))
+        store, noted = catalog.database, self._notes(catalog, extract, space, labels)
+        if noted is not None:
+            store.load(
+                self.workspace, tables.notes, noted.columns, noted.batches, key=1, ascends=True
+            )
+        store.list_layer(layout.view_names(name)[1], noted.srid if noted else None)
+        shown = noted.shown if noted else []
+        selects = layout.selects(store, extract, tables, labels, shown, is_live=bool(ledger))
         events = []
         if extract.rows > summary.skipped:  # an empty source may be in the middle of a reload
             basis = writer.basis(token)
@@ -209,13 +223,26 @@ class Publisher:
         self._record(catalog, entry, previous, events)
         if (
             labels.models
+            and not labels.members
             and entry.facts["clusters"]
+            and space.is_placed
             and catalog.desk.has_routines
             and not self.home.store
         ):
             self._add_scorer(catalog, entry)
         views.swap(catalog, name, selects, replaced, previous, entry.results)
         return entry, ids
+
+    def _notes(
+        self, catalog: Catalog, extract: Extract, space: Space, labels: Labels
+    ) -> notes.Notes | None:
+        store, algorithm = catalog.database, self.plan.job.algorithm
+        if algorithm.overlaps:
+            with self.home.source.open() if self.home.store else nullcontext(store) as source:
+                return notes.conditions(source, store, extract, space, labels)
+        return (
+            notes.hulls(self.workspace, store, extract, space, labels) if algorithm.notes else None
+        )
 
     def _record(
         self, catalog: Catalog, entry: Entry, previous: Entry | None, events: list[Event]

@@ -5,6 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from shoal.engine.features import Fit, Space
+from shoal.engine.shelf import Shelf
+from shoal.engine.spaces import space_for
 from shoal.engine.workspace import Workspace
 from shoal.jobs.definition import Job
 from shoal.jobs.home import Home
@@ -14,12 +16,13 @@ from shoal.storage.tables import Column, Selection
 
 
 def read(
-    workspace: Workspace, home: Home, job: Job, selection: Selection, store: str | None
-) -> Extract:
+    workspace: Workspace, home: Home, job: Job, selection: Selection, store: str | None,
+    shelf: Shelf | None = None,
+) -> Extract:  # fmt: skip
     """`store` is the dialect of the database that the result goes to, if that is another."""
     data = job.data
     while True:
-        extract = Extract(workspace, selection)
+        extract = Extract(workspace, selection, shelf)
         try:
             with home.source.open() as source:
                 extract.read(source, store, on_globe=bool(data.lon), strict=data.missing == "error")
@@ -27,28 +30,28 @@ def read(
             exact = (column for column in selection.features if column.name == rounded.column)
             selection = replace(selection, verbatim=(*selection.verbatim, *exact))
         else:
-            extract.settle_categories(keeps_null=data.missing != "skip")
+            extract.settle_categories(keeps_null=job.keeps_null)
             return extract
-
-
-def as_fitted(selection: Selection, fit: Fit, widths: list[int]) -> Selection:
-    """With the features that were categories at the fit as categories again, and no others."""
-    if fit.is_category is None:
-        return selection
-    firsts = np.cumsum([0, *widths[:-1]])
-    pairs = zip(selection.features, firsts.tolist(), strict=True)
-    return replace(
-        selection, categories=tuple(c for c, at in pairs if fit.is_category[at]), unsure=()
-    )
 
 
 def space_of(job: Job, extract: Extract, logged: tuple[Column, ...]) -> Space:
     """Not fitted yet."""
-    features, widths = extract.selection.features, extract.widths
-    is_logged = np.repeat([column in logged for column in features], widths)
-    is_category = np.repeat([column in extract.categories for column in features], widths)
-    return Space(
-        sum(widths), job.algorithm.metric or "euclidean", tuple(np.flatnonzero(is_logged).tolist()),
-        bool(extract.selection.groups),
-        Fit(is_category=is_category.tolist() if job.algorithm.takes_categories else None),
+    selection, widths, objects = extract.selection, extract.widths, extract.objects
+    placed, deltas = len(selection.placed), list(job.algorithm.attributes[1].values())
+    is_logged = np.repeat([column in logged for column in selection.placed], widths[:placed])
+    is_category = np.repeat([column in extract.categories for column in selection.features], widths)
+    crs = objects.crs if objects else None
+    if objects and not objects.shelf.count and isinstance(job.shaping.get("eps"), str):
+        crs = {
+            "name": "WGS 84",
+            "srid": 4326,
+            "is_geographic": True,
+            "metres": None,
+        }  # any would do
+    kinds = is_category.tolist() if job.algorithm.takes_categories else None
+    return space_for(
+        sum(widths), job.algorithm.metric, logged=tuple(np.flatnonzero(is_logged).tolist()),
+        grouped=bool(selection.groups), gates=tuple(np.repeat(deltas, widths[placed:]).tolist()),
+        fit=Fit(is_category=kinds, crs=crs),
+        options=job.shaping, shelf=objects.shelf if objects else None,
     )  # fmt: skip

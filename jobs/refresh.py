@@ -134,6 +134,7 @@ class _FromLog:
             raise NeedsRebuild
         if typed := self._job.data.write_column:
             self._column = LabelColumn.resolve(catalog.database, self._selection, typed, entry.name)
+            self._column.overlaps = self._job.algorithm.overlaps
         return entry, count
 
     def _apply(self, catalog: Catalog, entry: Entry) -> Entry:

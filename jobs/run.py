@@ -20,8 +20,8 @@ from shoal.jobs.plan import Plan, make_plan, matching_index
 from shoal.jobs.publish import Publisher
 from shoal.jobs.refresh import Then
 from shoal.storage.catalog import Entry
-from shoal.storage.extract import Extract
-from shoal.storage.model_table import read_model
+from shoal.storage.extract import Extract, as_fitted
+from shoal.storage.model_table import read_model, read_vocabulary
 from shoal.storage.names import quote
 from shoal.storage.page_format import DamagedPage
 
@@ -127,7 +127,7 @@ class _Run:
         same = basis and basis.features == [column.name for column in selection.features]
         widths = basis.widths if basis and same else [1] * len(selection.features)
         if fit and not refit:
-            selection = reading.as_fitted(selection, Fit(**fit), widths)
+            selection = as_fitted(selection, Fit(**fit), widths)
         extract = reading.read(self.workspace, self.home, plan.job, selection, plan.store_dialect)
         extract.settle_widths(widths)
         return extract
@@ -142,7 +142,11 @@ class _Run:
             isinstance(p, list) and len(p) != space.features for p in plan.previous.fit.values()
         ):
             raise InputError("the number of features has changed; refresh with --refit")
-        return replace(space, fit=Fit(**plan.previous.fit)), False
+        fit, vocabulary = replace(Fit(**plan.previous.fit), crs=space.fit.crs), None
+        if space.options.get("idf") and plan.previous.basis:
+            with self.home.catalog(writes=False) as catalog:
+                vocabulary = read_vocabulary(catalog, plan.previous.basis.result)
+        return replace(space, fit=fit, vocabulary=vocabulary), False
 
     def _earlier(self, space: Space) -> Models | None:
         """The last models that had rows, if they were made by this definition in this space."""
@@ -155,5 +159,5 @@ class _Run:
         except DamagedPage as damage:
             logging.getLogger("shoal").warning("Fitting afresh, because %s.", damage)
             return None
-        head = json.loads(json.dumps({"definition": self.definition, "space": asdict(space)}))
-        return stored.models if stored and stored.head | head == stored.head else None
+        is_same = stored and stored.head["definition"] == json.loads(json.dumps(self.definition))
+        return stored.models if stored and is_same and stored.space == space else None

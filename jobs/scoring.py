@@ -24,7 +24,7 @@ from shoal.storage import views
 from shoal.storage.catalog import Catalog, Entry
 from shoal.storage.database import Database
 from shoal.storage.model_table import read_model
-from shoal.storage.names import quote
+from shoal.storage.names import balanced, quote
 from shoal.storage.tables import Selection
 
 _MOST_COLUMNS = 1500  # PostgreSQL takes 1,664 in a list
@@ -38,6 +38,10 @@ def expression(home: Home, typed: str) -> str:
         predictor = Predictor.load(workspace, home, typed)
         if predictor.stored.head["reach"] is not None:
             raise InputError(f"{predictor.job.algorithm.name} has no centres; use shoal predict")
+        if predictor.job.algorithm.overlaps:
+            raise InputError(f"each cluster's condition is in {predictor.entry.facts['sql'][1]}")
+        if not predictor.space.is_placed:
+            raise InputError("this distance has no SQL expression; use shoal predict")
         if predictor.entry.facts["clusters"] * predictor.space.features > _MOST_VALUES:
             raise InputError("the model is too large for one SQL expression; use shoal predict")
         home.check_source(repr(typed), predictor.entry.definition["source"])
@@ -84,7 +88,7 @@ class _Writer:
         listed = ",\n    ".join(f"({', '.join(row)})" for row in rows)
         return (
             f"(SELECT c.column1\n FROM ({self._prepared()}) AS p,\n  (VALUES\n    {listed}) AS c\n"
-            f" WHERE {_balanced(tests or ['TRUE'], 'AND')}\n"
+            f" WHERE {balanced(tests or ['TRUE'], 'AND')}\n"
             f" {self._choice(fitted[0].model, columns)})"
         )
 
@@ -99,7 +103,15 @@ class _Writer:
             points = [f"{across} * cos(radians(x0))", f"{across} * sin(radians(x0))"]
             points.append("sin(radians(x1))")
         else:
-            squares = _balanced([f"x{axis} * x{axis}" for axis in self._axes], "+")
+            if self._space.metric == "correlation":
+                total = balanced([f"(x{axis} - x0)" for axis in self._axes], "+")
+                inner = (
+                    f"SELECT *, ({total}) / {len(self._axes)} AS mean FROM ({inner}) AS q LIMIT 1"
+                )
+                centred = [f"x{axis} - x0 - mean AS x{axis}" for axis in self._axes]
+                centred += [f"g{place}" for place in range(len(groups))]
+                inner = f"SELECT {', '.join(centred)} FROM ({inner}) AS q LIMIT 1"
+            squares = balanced([f"x{axis} * x{axis}" for axis in self._axes], "+")
             inner = f"SELECT *, nullif(sqrt({squares}), 0) AS norm FROM ({inner}) AS q LIMIT 1"
             points = [f"x{axis} / norm" for axis in self._axes]
         values = [f"{point} AS x{axis}" for axis, point in enumerate(points)]
@@ -166,7 +178,7 @@ class _Writer:
         if isinstance(model, Mixture):
             offset, is_full = next(columns), model.factors.shape[2] > 1
             white = [
-                _balanced(
+                balanced(
                     [f"{gap} * {next(columns)}" for gap in gaps[(not is_full) * a : a + 1]], "+"
                 )
                 for a in self._axes
@@ -177,7 +189,7 @@ class _Writer:
             for axis in self._space.categories:
                 differs = f"p.x{axis} {self._source.differs} {centre[axis]}"
                 terms[axis] = f"CASE WHEN {differs} THEN {gamma} ELSE 0 END"
-            score = _balanced(terms, "+")
+            score = balanced(terms, "+")
         else:
             score = self._minkowski(model.p, gaps)
         return f"ORDER BY {score}, c.column2 LIMIT 1"
@@ -191,7 +203,7 @@ class _Writer:
                 parts = (sizes[at : at + 64] for at in range(0, len(sizes), 64))
                 sizes = [f"{self._source.greatest}(0, {', '.join(part)})" for part in parts]
             return sizes[0]
-        return _balanced(sizes if p == 1 else [f"power({size}, {p!r})" for size in sizes], "+")
+        return balanced(sizes if p == 1 else [f"power({size}, {p!r})" for size in sizes], "+")
 
     def _number(self, value: float) -> str:
         return f"({float(value)!r})" if value < 0 else repr(float(value))
@@ -209,10 +221,4 @@ def _steps(model: Splits, leaf: int) -> list[tuple[int, int, bool]]:
 
 
 def _squares(values: list[str]) -> str:
-    return _balanced([f"{value} * {value}" for value in values], "+")
-
-
-def _balanced(terms: list[str], operator: str) -> str:
-    """In bracketed runs, since SQLite limits the depth of an expression."""
-    runs = [f" {operator} ".join(terms[at : at + 100]) for at in range(0, len(terms), 100)]
-    return runs[0] if len(runs) == 1 else f" {operator} ".join(f"({run})" for run in runs)
+    return balanced([f"{value} * {value}" for value in values], "+")

@@ -16,7 +16,7 @@ import xxhash
 from shoal.engine.arrays import Array, Floats
 from shoal.engine.errors import BadValue, InputError, brief
 from shoal.storage.numbers import DECIMAL, MISSING, plain_numbers
-from shoal.storage.tables import text_of
+from shoal.storage.tables import is_absent, text_of
 
 MOST_CATEGORIES = 200_000  # in all the columns
 NULL = 2.0**120
@@ -116,7 +116,7 @@ class CategoryReader(dict[Any, float]):
             raise BadValue(self.column, row, values[row], "it is no category") from None
 
     def __missing__(self, value: Any) -> float:
-        code = _code(value)
+        code = code_of_value(value)
         if self.is_category or not abs(code) < _EXACT or len(self._numbers) <= _MOST_CODES:
             if code >= _EXACT:
                 self._spend(1, len(str(value)))
@@ -146,11 +146,15 @@ def settled(codes: Floats, is_category: bool, *, keeps_null: bool) -> None:
         codes[np.isnan(codes)] = NULL
 
 
+def is_blank(value: Any) -> bool:
+    return not value.strip() if isinstance(value, str) else is_absent(value)
+
+
 def _is_missing(value: Any) -> bool:
     return bool(MISSING.fullmatch(str(value).strip().lower()))
 
 
-def _code(value: Any) -> float:
+def code_of_value(value: Any) -> float:
     if value is None or (isinstance(value, float) and not math.isfinite(value)):
         return math.nan
     if isinstance(value, bool | np.bool_):

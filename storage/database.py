@@ -36,6 +36,7 @@ class Database(ABC):
     name_bytes: ClassVar[int]  # the longest name
     differs: ClassVar[str]  # the operator for "unequal, counting NULL as a value"
     greatest: ClassVar[str]  # the function for the largest of its arguments
+    quoting: ClassVar[str]  # the function that gives a value as SQL
     temporary_schema: ClassVar[str]
     is_remote: ClassVar[bool] = False  # another process does its work, and any thread may ask
 
@@ -218,6 +219,10 @@ class Database(ABC):
         """SQL for a column, or an element of it, as a run reads it. What is missing is NULL."""
 
     @abstractmethod
+    def as_bounded(self, column: Column, element: int | None) -> str:
+        """The same, or shorter SQL that is as good between two finite bounds."""
+
+    @abstractmethod
     def as_category(self, column: Column, value: str) -> str:
         """SQL that is equal for a column's values that are one category."""
 
@@ -282,6 +287,14 @@ class Database(ABC):
         """On a table of Shoal's own."""
         name = quote(f"{table.name}_{column}")
         self.run(f"CREATE {'UNIQUE ' * unique}INDEX {name} ON {table.sql} ({column})")
+
+    @abstractmethod
+    def geometry(self, srid: int) -> tuple[Column, bytes, str]:
+        """To keep shapes as a GIS opens them: a column, what precedes WKB, and SQL to format."""
+
+    def list_layer(self, view: Name, srid: int | None) -> None:
+        """Where a GIS must be told: that a view has a `geometry`, or with None that it has not."""
+        return
 
     @abstractmethod
     def replace_view(self, name: Name, select: str) -> None:

@@ -12,24 +12,27 @@ import xxhash
 
 from shoal.engine.access import Rows
 from shoal.engine.arrays import Array, Floats, Ints
-from shoal.engine.blocks import Block, check
+from shoal.engine.blocks import MISSING_REFUSED, Block, check
 from shoal.engine.errors import BadValue, InputError, brief
-from shoal.engine.features import Space
+from shoal.engine.features import Fit, Space
 from shoal.engine.grouping import Keyed
 from shoal.engine.labels import Labels
+from shoal.engine.shelf import Shelf
 from shoal.engine.slabs import slab_of
 from shoal.engine.spill import Spool, Vector
 from shoal.engine.workspace import Workspace
 from shoal.storage import keys
-from shoal.storage.categories import CategoryReader, Room, settled
+from shoal.storage.categories import CategoryReader, Room, is_blank, settled
 from shoal.storage.database import Database
 from shoal.storage.numbers import NumberReader
+from shoal.storage.objects import ObjectReader, reader_for
 from shoal.storage.sources import LooseRows, prepared
 from shoal.storage.tables import Batch, Column, Selection, Sort, Values, as_list, first_null, take
 
 MOST_FEATURES = 16_384
 
 Labelled = tuple[list[Values], Ints, list[Floats]]
+Reader = NumberReader | CategoryReader | ObjectReader
 
 _SORTS = {int: Sort.INTEGER, float: Sort.REAL, str: Sort.TEXT, bytes: Sort.BLOB}
 
@@ -56,7 +59,9 @@ class Carried:
 class Extract:
     """Iterating gives the `Block`s of numbers. `carried` has the matching blocks of keys."""
 
-    def __init__(self, workspace: Workspace, selection: Selection) -> None:
+    def __init__(
+        self, workspace: Workspace, selection: Selection, shelf: Shelf | None = None
+    ) -> None:
         self.selection = selection
         self.carried: Spool[Carried] = Spool(workspace)
         self.columns = list(selection.carried)  # as they were read, which may differ in type
@@ -68,6 +73,11 @@ class Extract:
         self._workspace = workspace
         self._blocks: Spool[Block] = Spool(workspace)
         self._readers, self._keeps_null = _readers(selection), True
+        self.objects: ObjectReader | None = None
+        if selection.form is not None:
+            column, shelf = selection.features[0].name, shelf or Shelf(workspace)
+            self._readers[0] = self.objects = reader_for(workspace, column, selection.form, shelf)
+        self.widths[0] = self.objects.width if self.objects else 0
         self._early_widths: list[tuple[int, list[int]]] = []  # (first block, widths) as they grow
         self._count, self._on_globe = 0, False
         self._last_key = -(2**63) - 1
@@ -83,7 +93,14 @@ class Extract:
 
     @property
     def feature_names(self) -> list[str]:
-        return _feature_names(self.selection.features, self.widths)
+        names = _feature_names(self.selection.features, self.widths)
+        if self.objects is not None:
+            names[: self.objects.width] = [self.objects.column] * self.objects.width
+        return names
+
+    @property
+    def moded(self) -> list[Column]:
+        return list(self.categories) if self.selection.has_modes else []
 
     @property
     def kinds(self) -> list[str | None]:
@@ -104,6 +121,7 @@ class Extract:
             self._check_keys(batch)
             try:
                 block = self._block(batch)
+                self._skip_blanks(batch, block, strict=strict)
                 weight = self._readers[-1].column
                 check(
                     block, self.feature_names, weight, on_globe=on_globe, allow_missing=not strict
@@ -122,7 +140,7 @@ class Extract:
     def settle_widths(self, known: Sequence[int]) -> None:
         """Take `known` for the columns in which every value was missing."""
         self.widths = [own or other for own, other in zip(self.widths, known, strict=True)]
-        if self._on_globe and self.widths != [1, 1]:
+        if self._on_globe and self.widths[:2] != [1, 1]:
             raise InputError("a longitude or a latitude must be one number, not an array")
 
     def __iter__(self) -> Iterator[Block]:
@@ -229,6 +247,8 @@ class Extract:
             if columns[-1].shape[1] > 1:
                 raise InputError(f"the weight {self.selection.weight.name!r} must not be an array")
             weights = columns.pop()[:, 0].astype(np.float64)
+        if self.objects is not None and (areas := self.objects.areas) is not None:
+            weights = areas if weights is None else areas * weights
         widths = [reader.width for reader in self._readers[: len(columns)]]
         if widths != self.widths or not self._count:
             self._early_widths.append((self._count, widths))
@@ -238,7 +258,18 @@ class Extract:
         values = np.empty((len(columns[0]), sum(c.shape[1] for c in columns)))
         np.concatenate(columns, axis=1, out=values)
         values += 0.0  # so that -0.0 and 0.0 are one location
-        return Block(values, weights, None if batch.groups is None else _digests(batch.groups))
+        return Block(values, weights, None if batch.groups is None else keys.digests(batch.groups))
+
+    def _skip_blanks(self, batch: Batch, block: Block, *, strict: bool) -> None:
+        for column in self.selection.same:
+            values = batch.carried[self.selection.carried.index(column)]
+            is_whole = column.sort is Sort.INTEGER and not isinstance(values, list)
+            if is_whole and first_null(values) is None:
+                continue
+            blanks = np.fromiter(map(is_blank, as_list(values)), bool)
+            if strict and blanks.any():
+                raise BadValue(column.name, int(blanks.argmax()), None, MISSING_REFUSED)
+            block.values[blanks] = np.nan
 
     def _check_keys(self, batch: Batch) -> None:
         for column, values in zip(self.selection.key, batch.carried, strict=False):
@@ -262,6 +293,17 @@ class Extract:
         return describe_key(self.selection.key, key) or f"row {self.rows + row + 1:,}"
 
 
+def as_fitted(selection: Selection, fit: Fit, widths: list[int]) -> Selection:
+    """With the features that were categories at the fit as categories again, and no others."""
+    if fit.is_category is None:
+        return selection
+    firsts = np.cumsum([0, *widths[:-1]])
+    pairs = zip(selection.features, firsts.tolist(), strict=True)
+    return replace(
+        selection, categories=tuple(c for c, at in pairs if fit.is_category[at]), unsure=()
+    )
+
+
 def _padded(vector: Vector, start: int, count: int) -> Array:
     """Absent rows come last, and have zeros."""
     values = vector.read(min(start, len(vector)), count)
@@ -272,9 +314,9 @@ def _padded(vector: Vector, start: int, count: int) -> Array:
     )
 
 
-def _readers(selection: Selection) -> list[NumberReader | CategoryReader]:
+def _readers(selection: Selection) -> list[Reader]:
     room, maybe = Room(), (*selection.categories, *selection.unsure)
-    readers: list[NumberReader | CategoryReader] = [
+    readers: list[Reader] = [
         CategoryReader(c.name, c in selection.categories, room)
         if c in maybe
         else NumberReader(c.name)
@@ -297,11 +339,6 @@ def _feature_names(columns: Sequence[Column], widths: Sequence[int]) -> list[str
         for column, width in zip(columns, widths, strict=True)
         for place in range(max(width, 1))
     ]
-
-
-def _digests(groups: list[bytes]) -> Array:
-    digests = bytearray().join(map(xxhash.xxh3_128_digest, groups))
-    return np.frombuffer(digests, "<i8").reshape(-1, 2)
 
 
 def _as_seen(column: Column, types: set[type]) -> Column:

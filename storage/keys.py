@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from shoal.engine.arrays import Ints
+from shoal.engine.arrays import Array, Ints
 from shoal.storage.tables import Column, Sort, Values, as_integers
 
 _STEP = 0x2545F4914F6CDD1D
@@ -35,3 +35,10 @@ def _word(value: Any) -> int:
     if isinstance(value, int):
         return value % 2**64
     return xxhash.xxh3_64_intdigest(value if isinstance(value, bytes) else str(value).encode())
+
+
+def digests(groups: list[bytes]) -> Array:
+    """[row, 2], from bytes that are equal for the rows of a group."""
+    return np.frombuffer(bytearray().join(map(xxhash.xxh3_128_digest, groups)), "<i8").reshape(
+        -1, 2
+    )

@@ -22,6 +22,7 @@ class LabelColumn:
     selection: Selection
     name: str
     clustering: Name
+    overlaps: bool = False  # then a row gets the lowest of its clusters
 
     @classmethod
     def resolve(
@@ -137,7 +138,12 @@ class LabelColumn:
         return source.patiently(lambda: sum(map(source.change, statements)), patience)
 
     def _from_view(self, view: Name) -> str:
-        return _labels(view, [column.name for column in self.selection.key], "cluster")
+        key = [column.name for column in self.selection.key]
+        if not self.overlaps:
+            return _labels(view, key, "cluster")
+        return _labels(
+            view, key, "min(cluster)", f" GROUP BY {', '.join(f'r.{quote(k)}' for k in key)}"
+        )
 
     def _same_key(self, source: Database) -> str:
         return " AND ".join(
@@ -155,7 +161,8 @@ class LabelColumn:
         return f"Labels of the Shoal clustering {self.clustering}"
 
 
-def _labels(relation: Name, key: list[str], cluster: str) -> str:
+def _labels(relation: Name, key: list[str], cluster: str, rest: str = "") -> str:
     """A subquery whose column names cannot be mistaken for the source's."""
     keys = ", ".join(f"r.{quote(name)} AS shoal_key{place}" for place, name in enumerate(key))
-    return f"(SELECT {keys}, {cluster} AS shoal_cluster FROM {relation.sql} AS r) AS shoal_result"
+    rows = f"SELECT {keys}, {cluster} AS shoal_cluster FROM {relation.sql} AS r{rest}"
+    return f"({rows}) AS shoal_result"

@@ -5,6 +5,8 @@
     clusters_<token>  part, cluster, c0.. (the group), m0.. (modes), f0.. (figures), position
     tree_<token>      node, parent, height, size, cluster; only for a hierarchy
     medoids_<token>   part, c0.. (the key); only for medoids
+    members_<token>   part, member (a cluster's part); only if clusters overlap
+    notes_<token>     see `notes.py`
     model_<token>     see `model_table.py`
 
 A watched result's labels also have a `page` and, unless the key is one integer, an `id`. Its other
@@ -21,6 +23,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from shoal.engine.arrays import Array, Floats, Ints
+from shoal.engine.declaration import SHAPES
 from shoal.engine.errors import InputError
 from shoal.engine.labels import SKIPPED, Labels
 from shoal.storage.catalog import Catalog
@@ -52,6 +55,8 @@ class Tables(NamedTuple):
     pages: Name
     parts: Name
     places: Name
+    members: Name
+    notes: Name
 
     @classmethod
     def of_result(cls, catalog: Catalog, token: str) -> "Tables":
@@ -78,21 +83,41 @@ class Figure(NamedTuple):
 
 
 def figures(extract: "Extract", labels: Labels) -> list[Figure]:
-    features = extract.selection.features
-    spans = list(_spans(features, extract.widths))
-    spans = [span for span, c in zip(spans, features, strict=True) if c not in extract.categories]
+    features, form, hidden = (
+        extract.selection.features,
+        extract.selection.form,
+        {*extract.categories},
+    )
+    spans, first = [], list[Figure]()
+    for span, column in zip(_spans(features, extract.widths), features, strict=True):
+        if form and column == features[0]:
+            first = first or _of_objects(span[0], form.kind)
+        elif column not in hidden:
+            spans.append(span)
+            hidden.add(column)
     if len(spans) > _MOST_LISTED_FEATURES:
         axes = np.flatnonzero([column not in extract.categories for column in features])
         spans = [("features", Sort.VECTOR, axes if extract.categories else slice(None))]
     own = labels.figures.places if labels.figures else {}
     return [
         *(Figure(name, Sort.INTEGER, name) for name in _COUNTS[: None if labels.has_flags else 1]),
+        *first,
         *(
             Figure(f"{p}_{end}", sort, field, at)
             for p, sort, at in spans
             for field, end in _CORNERS
         ),
         *(Figure(name, _sort_of(name, at), name) for name, at in own.items() if name != "modes"),
+    ]
+
+
+def _of_objects(prefix: str, kind: str) -> list[Figure]:
+    """Of the features that `rulers/shapes.py` and `rulers/spaces.py` describe."""
+    listed = {"x": (0, 2, 4), "y": (1, 3, 5)} if kind == SHAPES else {"length": (0, 0, 0)}
+    return [
+        Figure(f"{prefix[:48]}_{name}_{end}", Sort.REAL, field, at)
+        for name, places in listed.items()
+        for (field, end), at in zip(_CORNERS, places, strict=True)
     ]
 
 
@@ -133,14 +158,19 @@ def _spans(
 
 
 def check_names(
-    store: Database, selection: Selection, adds: Sequence[str], *, has_model: bool
+    store: Database,
+    selection: Selection,
+    adds: Sequence[str],
+    notes: Sequence[str],
+    *,
+    has_model: bool,
 ) -> None:
     """Refuse carried columns that the views could not name, beside those that a method adds."""
     ends = [end for _, end in _CORNERS] + ["mode"]
     summary = [f"{column.name}_{end}" for column in selection.features for end in ends]
     summary += _COUNTS if "core" in adds else ["size", *_MODELS_FIGURES * has_model]
     check_carried(store, selection.carried, selection, ["cluster", *adds])
-    check_carried(store, selection.groups, selection, summary)
+    check_carried(store, selection.groups, selection, [*summary, *notes])
 
 
 def check_carried(
@@ -168,7 +198,13 @@ def positions(ids: Sequence[int], stored: Sequence[bytes]) -> Floats:
 
 
 def selects(
-    store: Database, extract: "Extract", tables: Tables, labels: Labels, *, is_live: bool
+    store: Database,
+    extract: "Extract",
+    tables: Tables,
+    labels: Labels,
+    notes: Sequence[str],
+    *,
+    is_live: bool,
 ) -> list[str]:
     """The definitions of a result's views, in the order of `Tables`."""
     is_order = "order" in (labels.structure or {})
@@ -179,14 +215,14 @@ def selects(
     )
     return [
         _labels_view(
-            extract.selection, tables.labels, tables.parts if is_live else tables.clusters, labels
+            extract.selection, tables, tables.parts if is_live else tables.clusters, labels
         ),
-        _clusters_view(store, extract, tables, labels),
+        _clusters_view(store, extract, tables, labels, notes),
         *([] if labels.tree is None else [tree]),
     ]
 
 
-def _labels_view(selection: Selection, table: Name, ids: Name, labels: Labels) -> str:
+def _labels_view(selection: Selection, tables: Tables, ids: Name, labels: Labels) -> str:
     """Kept columns come last, so that adding one leaves users' views on the result valid."""
     fields = [f"l.c{place} AS {quote(c.name)}" for place, c in enumerate(selection.carried)]
     leading = len(selection.carried) - selection.kept
@@ -199,20 +235,32 @@ def _labels_view(selection: Selection, table: Name, ids: Name, labels: Labels) -
             for name in added
         ),
     ]
-    return (
-        f"SELECT {', '.join(fields)} FROM {table.sql} AS l "
-        f"LEFT JOIN {ids.sql} AS c ON c.part = l.part"
-    )
+    joins = f"LEFT JOIN {ids.sql} AS c ON c.part = " + ("m.member" if labels.members else "l.part")
+    if labels.members:
+        joins = f"LEFT JOIN {tables.members.sql} AS m ON m.part = l.part {joins}"
+    return f"SELECT {', '.join(fields)} FROM {tables.labels.sql} AS l {joins}"
 
 
-def _clusters_view(store: Database, extract: "Extract", tables: Tables, labels: Labels) -> str:
+def _clusters_view(
+    store: Database, extract: "Extract", tables: Tables, labels: Labels, notes: Sequence[str]
+) -> str:
     selection, source = extract.selection, f"{tables.clusters.sql} AS c"
     groups = [f"c.c{place} AS {quote(c.name)}" for place, c in enumerate(selection.groups)]
-    shown = [f"f{i} AS {quote(each.name)}" for i, each in enumerate(figures(extract, labels))]
-    for place, column in reversed(list(enumerate(extract.categories))):
+    has_gaps, shown = (
+        bool(selection.unsure or selection.categories) and not selection.has_modes,
+        [],
+    )
+    for place, each in enumerate(figures(extract, labels)):
+        value = f"nullif(f{place}, 'NaN')" if has_gaps and each.sort is Sort.REAL else f"f{place}"
+        shown.append(f"{value} AS {quote(each.name)}")
+    for place, column in reversed(list(enumerate(extract.moded))):
         typed, name = extract.category_types[column], f"{_prefix(column, place + 1)}_mode"
         mode = f"m{place}" if typed.is_loose else store.cast(f"m{place}", typed)
         shown.insert(1, f"{mode} AS {quote(name)}")
+    if notes:
+        source += f" LEFT JOIN {tables.notes.sql} AS n ON n.part = c.part"
+        at = 1 if labels.members else len(shown)
+        shown[at:at] = notes
     if labels.has_medoids:
         source += f" LEFT JOIN {tables.medoids.sql} AS m ON m.part = c.part"
         key = enumerate(medoid_key(selection))

@@ -11,34 +11,45 @@ The first is of kind "head" and the last of kind "end". Between them are any of:
 group (see `engine/models.py`); blocks of "rows" in their own units, with the clusters of those that
 label new rows; and those clusters' "radii". Pages of kind ROWS are records too: stretches of the
 vectors of a structure (see `engine/nested.py`), column by column,
-each in the least type that holds it.
+each in the least type that holds it. Pages of kind LOCATOR are the shelf that the rows' handles are
+for (see `shelf_pages.py`). Any "vocabulary" comes right after the head.
 """
 
 import json
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import chain, islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from shoal.engine.arrays import Array
 from shoal.engine.blocks import Block
+from shoal.engine.clique import Units
 from shoal.engine.errors import InputError
+from shoal.engine.features import Space
 from shoal.engine.ids import ids_of
 from shoal.engine.labels import ANCHOR, SKIPPED, Labels, Structure, part_of
-from shoal.engine.models import Fitted, Models
+from shoal.engine.models import Fitted, Mixture, Model, Models
 from shoal.engine.predicting import Radii
+from shoal.engine.shelf import Shelf
+from shoal.engine.spaces import space_from
 from shoal.engine.spill import Spool, Vector
-from shoal.engine.tree_models import KINDS
+from shoal.engine.tree_models import Merges, Representatives, Splits
 from shoal.engine.workspace import Workspace
+from shoal.storage import shelf_pages
 from shoal.storage.catalog import Catalog
 from shoal.storage.index.page_table import COLUMNS, KINDS_OF_PAGE, page_batches
 from shoal.storage.layout import Tables
 from shoal.storage.page_format import DamagedPage, Kind, seal, unseal
 
+if TYPE_CHECKING:
+    from shoal.engine.rulers.sparse import Vocabulary
+
 Record = dict[str, Any]
+KINDS = {each.kind: each for each in (Model, Mixture, Representatives, Merges, Splits, Units)}
 
 
 @dataclass
@@ -49,27 +60,52 @@ class StoredModel:
     rows: Spool[Block]  # the whole source, if there is a tree or an order to cut
     structure: Structure
     radii: Radii | None = None
+    shelf: Shelf | None = None
+    vocabulary: "Vocabulary | None" = None
+
+    @cached_property
+    def space(self) -> Space:
+        return space_from(self.head["space"], shelf=self.shelf, vocabulary=self.vocabulary)
 
 
 def write_model(
     workspace: Workspace, catalog: Catalog, token: str, head: Record, labels: Labels, ids: Vector,
-    blocks: Iterable[Block],
+    space: Space, blocks: Iterable[Block] | None,
 ) -> None:  # fmt: skip
-    """`blocks` are those that were labelled."""
+    """`blocks` are those that were labelled. With none, a ledger has them and the whole shelf."""
     structure, models = labels.structure or {}, labels.models or Models.empty(workspace)
     sizes = {name: [len(v), v.dtype.base.str, v.dtype.shape] for name, v in structure.items()}
+    shelf = space.shelf if blocks is None else space.shelf and Shelf(workspace)
+
+    def shelved(record: Record) -> Record:
+        for name in ("values",) if record["kind"] == "rows" else ("centres", "points"):
+            if name in record and shelf and space.shelf and shelf is not space.shelf:
+                record[name] = shelf.adopted(space.shelf, record[name], space.handle)
+        return record
 
     def records() -> Iterator[Record]:
-        yield {"kind": "head", "reach": labels.reach, "structure": sizes, **head}
+        yield {
+            "kind": "head",
+            "reach": labels.reach,
+            "structure": sizes,
+            "space": space.stored(),
+            **head,
+        }
+        if space.vocabulary is not None:
+            yield {"kind": "vocabulary", **space.vocabulary._asdict()}
         yield from (_record(replace(each, parts=ids_of(each.parts, ids))) for each in models.fitted)
         if labels.reach is not None or labels.tree is not None:
-            yield from _rows(blocks, labels, ids)
+            yield from _rows(blocks or (), labels, ids)
         if labels.radii is not None:
             yield {"kind": "radii", **Radii.by_id(labels.radii, ids)._asdict()}
-        yield {"kind": "end"}
+        yield {
+            "kind": "end",
+            **({"shelved": shelf.count, "shelf_bytes": shelf.size} if shelf else {}),
+        }
 
     bodies = {
-        Kind.MODEL: map(_encode, records()),
+        Kind.MODEL: map(_encode, map(shelved, records())),
+        Kind.LOCATOR: shelf_pages.bodies_of(shelf),
         Kind.NODE: (node.astype("<f8").tobytes() for node in chain.from_iterable(models.nodes)),
         Kind.ROWS: map(_encode, _stretches(structure)),
     }
@@ -90,11 +126,7 @@ def read_model(
     if catalog.database.find(table) is None:
         return None
 
-    def bodies(kind: Kind) -> Iterator[memoryview]:
-        sql = f"SELECT data FROM {table.sql} WHERE id % {KINDS_OF_PAGE} = {kind:d} ORDER BY id"
-        for page, ((data,),) in enumerate(catalog.database.batches(sql, 1)):
-            yield unseal(page, kind, data if isinstance(data, bytes) else b"", int(token, 16))
-
+    bodies = partial(_bodies, catalog, token)
     kind, spools = None, (Spool[Block](workspace), Spool[Block](workspace))
     stored = StoredModel({}, Models.empty(workspace), *spools, {})
     for record in map(_decode, bodies(Kind.MODEL)):
@@ -105,6 +137,8 @@ def read_model(
             (stored.rows if whole else stored.anchors).extend(
                 [block if whole else _anchors(block, record)]
             )
+        elif kind == "vocabulary":
+            stored.vocabulary = _vocabulary(record)
         elif kind == "radii":
             stored.radii = Radii(**record)
         elif kind in KINDS:
@@ -113,6 +147,10 @@ def read_model(
             raise InputError("this model is from a newer Shoal; upgrade Shoal to use it")
     if kind != "end":
         raise DamagedPage(Kind.MODEL, None, "is missing")
+    if "shelved" in record:
+        stored.shelf = shelf_pages.whole_shelf(workspace, bodies(Kind.LOCATOR), record["shelved"])
+        if stored.shelf.size < record["shelf_bytes"]:
+            raise DamagedPage(Kind.LOCATOR, None, "is missing")
     if whole:
         _fill(workspace, stored, map(_decode, bodies(Kind.ROWS)))
         nodes = bodies(Kind.NODE)
@@ -120,6 +158,26 @@ def read_model(
             stored.models.nodes.extend(_blocks(workspace, nodes, fitted.nodes))
         next(nodes, None)  # ends the query
     return stored
+
+
+def read_vocabulary(catalog: Catalog, token: str) -> "Vocabulary":
+    records = list(map(_decode, _bodies(catalog, token, Kind.MODEL, " LIMIT 2")))
+    if len(records) < 2:
+        raise DamagedPage(Kind.MODEL, None, "is missing")
+    return _vocabulary(records[1])
+
+
+def _vocabulary(record: Record) -> "Vocabulary":
+    from shoal.engine.rulers.sparse import Vocabulary
+
+    return Vocabulary(record["tokens"], record["weights"])
+
+
+def _bodies(catalog: Catalog, token: str, kind: Kind, limit: str = "") -> Iterator[memoryview]:
+    table = Tables.of_result(catalog, token).model
+    sql = f"SELECT data FROM {table.sql} WHERE id % {KINDS_OF_PAGE} = {kind:d} ORDER BY id{limit}"
+    for page, ((data,),) in enumerate(catalog.database.batches(sql, 1)):
+        yield unseal(page, kind, data if isinstance(data, bytes) else b"", int(token, 16))
 
 
 def _blocks(workspace: Workspace, nodes: Iterator[memoryview], wanted: int) -> Iterator[Array]:

@@ -55,3 +55,9 @@ def relation_readings(typed: str, *, folds: bool) -> list[Name]:
         return whole
     schemas, names = (readings(part, folds=folds) for part in parts.groups())
     return [Name(schema, name) for schema in schemas for name in names] + whole[-1:]
+
+
+def balanced(terms: list[str], operator: str) -> str:
+    """In bracketed runs, since SQLite limits the depth of an expression."""
+    runs = [f" {operator} ".join(terms[at : at + 100]) for at in range(0, len(terms), 100)]
+    return runs[0] if len(runs) == 1 else f" {operator} ".join(f"({run})" for run in runs)

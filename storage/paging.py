@@ -11,6 +11,7 @@ import numpy as np
 
 from shoal.engine.access import Box, Directory, OnePage, Pages, Rows, bounds, joined
 from shoal.engine.arrays import Floats, Ints
+from shoal.engine.features import Space
 from shoal.engine.kd_split import plan_split
 from shoal.engine.metrics import Chebyshev
 from shoal.engine.probes import Probes
@@ -65,16 +66,17 @@ class PagedRows:
 
 
 def scratch_pages(
-    workspace: Workspace, blocks: Iterable[Rows], rows: int, axes: int, limits: PageLimits
+    workspace: Workspace, blocks: Iterable[Rows], rows: int, space: Space, limits: PageLimits
 ) -> Pages:
     """Pages of the blocks, which have at most `rows` rows in all."""
+    axes = space.axes
     if rows <= limits.resident:
         return one_page(blocks, axes)
     workspace.progress.stage("Building pages", rows)
     spool = Spool.of(workspace, map(packed, blocks))
     if not spool.rows:
         return one_page([], axes)
-    widest = widest_axes(spool, axes)
+    widest = paged_axes(spool, space)
     tiles = divide(workspace, spool, limits.tile, lambda few, n: plan_split(few, widest, n))
     del spool
     return write_tiles(
@@ -124,6 +126,10 @@ def tree_over(workspace: Workspace, pool: BufferPool, lows: Floats, highs: Float
     tree = RTree(pool, Shape(axes, np.arange(axes), 0, Chebyshev(), grouped=True), {})
     tree.load_entries(workspace, boxes(lows, highs, np.arange(len(lows))))
     return tree
+
+
+def paged_axes(rows: Scan, space: Space) -> Ints:
+    return widest_axes(rows, space.axes) if space.paged_axes is None else space.paged_axes
 
 
 def widest_axes(rows: Scan, axes: int) -> Ints:

@@ -54,7 +54,9 @@ class ResultWriter:
     @property
     def label_columns(self) -> list[Column]:
         labels, small = self.labels, Sort.SMALL_INTEGER
-        part = Column("part", small if labels.parts < 2**31 else Sort.INTEGER)
+        part = Column(
+            "part", small if labels.parts < 2**31 and not labels.members else Sort.INTEGER
+        )
         added = [Column("core", Sort.BOOLEAN)] if labels.has_flags else measure_columns(labels)
         added += [Column(PLACE, Sort.INTEGER)] * self._is_placed
         added += [Column(name, small if name == "page" else Sort.INTEGER) for name in self.places]
@@ -93,6 +95,12 @@ class ResultWriter:
         )  # fmt: skip
         if repeated is not None:
             raise not_unique(key, repeated)
+        if self.labels.members is not None:
+            pairs: Iterator[list[Values]] = (
+                list(b.T) for b in rebatched(self.labels.members, self._batch_rows)
+            )
+            listed = [Column("part", Sort.INTEGER), Column("member", Sort.INTEGER)]
+            self.store.load(self.workspace, self.tables.members, listed, pairs, key=2)
         if self.labels.has_medoids:
             columns = [
                 columns[len(extract.columns)],
@@ -101,12 +109,14 @@ class ResultWriter:
             blocks = (block.columns for block in self._medoids)
             self.store.load(self.workspace, self.tables.medoids, columns, blocks, key=1)
 
-    def pair(self, numbering: Numbering, old: Basis, old_tables: Tables) -> None:
+    def pair(
+        self, numbering: Numbering, old: Basis, old_tables: Tables, *, is_placed: bool
+    ) -> None:
         """Let the written clusters take over the ids of an earlier result's."""
         new = self.basis("")
         if new.key and len(new.key) == len(old.key) and self._same(new.key, old.key):
             numbering.pair_by_keys(self._overlaps(new, old, old_tables))
-        if new.widths == old.widths and self._same(new.features, old.features):
+        if is_placed and new.widths == old.widths and self._same(new.features, old.features):
             numbering.pair_by_position(self._positions(old_tables))
 
     def sizes(self, tables: Tables) -> Iterator[Ints]:
@@ -121,7 +131,7 @@ class ResultWriter:
             Column("part", Sort.INTEGER),
             Column("cluster", Sort.INTEGER),
             *numbered([extract.columns[place] for place in self._group_places]),
-            *(Column(f"m{place}", Sort.ANY) for place in range(len(extract.categories))),
+            *(Column(f"m{place}", Sort.ANY) for place in range(len(extract.moded))),
             *(Column(f"f{i}", each.sort) for i, each in enumerate(figures(extract, self.labels))),
             Column("position", Sort.BLOB),
         ]
@@ -162,7 +172,8 @@ class ResultWriter:
 
     def _modes(self, fields: dict[str, Array]) -> Iterator[Values]:
         features, axes = self.extract.selection.features, np.cumsum([0, *self.extract.widths])
-        for column, reader in self.extract.categories.items():
+        for column in self.extract.moded:
+            reader = self.extract.categories[column]
             yield list(
                 map(reader.original, fields["modes"][:, axes[features.index(column)]].tolist())
             )
@@ -202,9 +213,14 @@ class ResultWriter:
             "WHERE o.part >= 0 AND n.part >= 0 GROUP BY o.part, n.part"
         )
         ids = old_tables.parts if self.store.find(old_tables.parts) else old_tables.clusters
+        joins, was, now = "", "p.old_part", "p.part"
+        if self.store.find(old_tables.members):
+            joins, was = f"JOIN {old_tables.members.sql} w ON w.part = {was} ", "w.member"
+        if self.labels.members is not None:
+            joins, now = f"{joins}JOIN {self.tables.members.sql} m ON m.part = {now} ", "m.member"
         sql = (
-            f"SELECT c.cluster, p.part, CAST(sum(p.shared) AS bigint) FROM ({pairs}) p "
-            f"JOIN {ids.sql} c ON c.part = p.old_part GROUP BY c.cluster, p.part"
+            f"SELECT c.cluster, {now}, CAST(sum(p.shared) AS bigint) FROM ({pairs}) p {joins}"
+            f"JOIN {ids.sql} c ON c.part = {was} GROUP BY c.cluster, {now}"
         )
         return map(np.array, self.store.batches(sql, self._batch_rows))
 

@@ -79,13 +79,13 @@ class LooseRows:
 
     def pages(self, bytes_per_row: int) -> Pages:
         limits = PageLimits.within(self.workspace, self.rows, bytes_per_row)
-        return paging.scratch_pages(self.workspace, self.scan(), self.rows, self.space.axes, limits)
+        return paging.scratch_pages(self.workspace, self.scan(), self.rows, self.space, limits)
 
     def patches(self) -> tuple[int, Iterator[Rows]]:
         from shoal.storage.index.rtree import patches
 
         spool, axes = self._spooled(), self.space.axes
-        shares = patches(self.workspace, spool, paging.widest_axes(spool, axes))
+        shares = patches(self.workspace, spool, paging.paged_axes(spool, self.space))
         return spool.rows, (paging.unpacked(np.concatenate(list(share)), axes) for share in shares)
 
     def buckets(self, size: int) -> Buckets:

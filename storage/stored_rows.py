@@ -9,11 +9,11 @@ from shoal.engine.arrays import Ints
 from shoal.engine.errors import ShoalError
 from shoal.engine.workspace import Workspace
 from shoal.storage.catalog import Catalog, Entry
-from shoal.storage.extract import Extract
+from shoal.storage.extract import Extract, as_fitted
 from shoal.storage.layout import PLACE, Tables
 from shoal.storage.model_table import StoredModel
 from shoal.storage.names import Name
-from shoal.storage.tables import Column, Selection, Sort, Table
+from shoal.storage.tables import Column, Form, Selection, Sort, Table
 
 
 class StoredRows(Extract):
@@ -46,10 +46,15 @@ class StoredRows(Extract):
             tuple(named[name] for name in shape["groups"]),
             Table(Name(None, ""), "", (), ()),
         )
+        space = stored.space
+        selection = Selection(
+            source, carried[:keys], groups, carried, shape["kept"], features, None, None,
+            form=Form.of(space.metric, space.options),
+        )  # fmt: skip
         super().__init__(
-            workspace,
-            Selection(source, carried[:keys], groups, carried, shape["kept"], features, None, None),
+            workspace, as_fitted(selection, space.fit, entry.basis.widths), space.shelf
         )
+        self.settle_categories(keeps_null=False)
         self.carried, self._blocks, self.widths = labels.carried, stored.rows, entry.basis.widths
         self.key_ascends, self.absent = labels.key_ascends, labels.rows - stored.rows.rows
 

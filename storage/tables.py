@@ -1,5 +1,6 @@
 """What both databases say about their tables, and the form in which rows move."""
 
+import math
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple, Protocol
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from shoal.engine.arrays import Array, Ints
+from shoal.engine.declaration import OBJECTS
 from shoal.storage.names import Name
 
 
@@ -43,6 +45,27 @@ class Table:
 
 
 @dataclass(frozen=True)
+class Form:
+    """How a column of sets, documents or shapes is read."""
+
+    kind: str  # the metric that stands for them
+    delimiter: str | None = None
+    damping: str | None = None
+    crs: str | None = None
+    area: bool = False  # each shape weighs its area
+    is_measured: bool = False  # distances between the shapes are needed
+    usual_crs: dict[str, Any] | None = field(default=None, compare=False)  # where none is named
+
+    @classmethod
+    def of(cls, metric: str | None, options: dict[str, Any]) -> "Form | None":
+        """From those of a space."""
+        if metric not in OBJECTS:
+            return None
+        given = {k: v for k, v in options.items() if k in ("delimiter", "damping", "crs", "area")}
+        return cls(metric, **given, is_measured=options.get("eps") is not None)
+
+
+@dataclass(frozen=True)
 class Selection:
     """What a run reads from its source."""
 
@@ -57,7 +80,20 @@ class Selection:
     categories: tuple[Column, ...] = ()  # among the features
     unsure: tuple[Column, ...] = ()  # those whose values will tell
     verbatim: tuple[Column, ...] = ()  # those of either kind whose numbers must come as text
+    has_modes: bool = False  # the result gives each cluster's commonest categories
     order: str | None = None  # SQL, for one of Shoal's own tables
+    form: Form | None = None  # of the first feature
+    gates: int = 0  # how many of the features, at the end, are those of --within
+    same: tuple[Column, ...] = ()  # the last groups. A row that has no value there is skipped
+
+    @property
+    def placed(self) -> tuple[Column, ...]:
+        """The features that say where a row is."""
+        return self.features[: len(self.features) - self.gates]
+
+    @property
+    def is_weighted(self) -> bool:
+        return self.weight is not None or bool(self.form and self.form.area)
 
     @property
     def numeric(self) -> tuple[Column, ...]:
@@ -107,6 +143,12 @@ class Batch(NamedTuple):
 
 def as_list(values: Values) -> list[Any]:
     return values if isinstance(values, list) else values.tolist()
+
+
+def is_absent(value: Any) -> bool:
+    """pandas has two values of its own for that."""
+    is_nan = isinstance(value, float) and math.isnan(value)
+    return value is None or is_nan or type(value).__name__ in ("NAType", "NaTType")
 
 
 def text_of(value: Any) -> str:

@@ -68,6 +68,7 @@ def drop(catalog: Catalog, entries: list[Entry]) -> None:
         for entry in entries:
             for view in _own(catalog, entry):
                 store.run(f"DROP VIEW {view.sql}")
+                store.list_layer(view, None)
             _drop_results(catalog, entry.results)
             catalog.delete(entry.name)
             catalog.schedules.delete(entry.name.sql)
@@ -88,7 +89,8 @@ def largest_clusters(catalog: Catalog, entry: Entry, limit: int | None) -> list[
         f"SELECT * FROM {view.sql} ORDER BY size DESC, cluster{first}"
     )
     names = [column[0] for column in cursor.description]
-    return [dict(zip(names, row, strict=True)) for row in cursor]
+    hidden = "geometry" if entry.definition["options"].get("hull") else None
+    return [{n: v for n, v in zip(names, row, strict=True) if n != hidden} for row in cursor]
 
 
 def as_stored(catalog: Catalog, entry: Entry) -> dict[int, Sequence[Any]]:

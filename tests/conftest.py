@@ -63,6 +63,14 @@ def pg(new_db):
 
 
 @pytest.fixture
+def postgis(pg, server):
+    if not pg.sql("SELECT FROM pg_available_extensions WHERE name = 'postgis'"):
+        pytest.skip("PostGIS is not installed")
+    server.as_superuser("CREATE EXTENSION postgis", pg.name)
+    return pg
+
+
+@pytest.fixture
 def lite(new_db):
     return new_db("sqlite")
 

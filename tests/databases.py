@@ -66,7 +66,7 @@ class Db:
     def cluster(self, table="t", **options):
         """DBSCAN into the result `r`, on column x with eps 1 and min_samples 2 unless told."""
         defaults = {"name": "r", "eps": 1, "min_samples": 2}
-        features = {} if "lon" in options else {"columns": ["x"]}
+        features = {} if options.keys() & {"lon", "geometry", "text", "set"} else {"columns": ["x"]}
         return shoal.connect(self.url).cluster(table, "dbscan", **defaults | features | options)
 
     def labels(self, name="r", column="cluster", key="id"):

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Makes sure that PostgreSQL's server programs and SQLite's shell are here.
+# Makes sure that PostgreSQL's server programs and SQLite's shell are here, and if it can, PostGIS.
 set -eu
 
 found() {  # tests/server.py looks in the same places
@@ -7,7 +7,7 @@ found() {  # tests/server.py looks in the same places
 }
 
 wanted=
-found || wanted=postgresql
+found || wanted="postgresql postgresql-postgis"
 command -v sqlite3 >/dev/null || wanted="$wanted sqlite3"
 
 if [ -n "$wanted" ] && [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then

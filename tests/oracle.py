@@ -3,6 +3,7 @@
 from fractions import Fraction
 
 import numpy as np
+from scipy.sparse.csgraph import connected_components
 
 EARTH_RADIUS = 6_371_008.8
 ORDERS = {"euclidean": 2, "manhattan": 1, "chebyshev": np.inf}
@@ -71,3 +72,17 @@ def clumps(rng, rows, axes):
     X[: rows // 6] = rng.uniform(-5, 5, (rows // 6, axes))
     X[rng.integers(rows, size=rows // 8)] = X[rng.integers(rows, size=rows // 8) // 4]
     return rng.permutation(X)
+
+
+def check_density(labels, apart, near, need, weights=None):
+    """That labels are DBSCAN's for these neighbours. A border row may follow any nearest core."""
+    labels, near = np.asarray(labels), near | np.eye(len(near), dtype=bool)
+    core = near @ (np.ones(len(near)) if weights is None else weights) >= need
+    _, sets = connected_components(near[core][:, core])
+    assert same_partition(labels[core].tolist(), sets.tolist())
+    for row in np.flatnonzero(~core):
+        rivals = np.flatnonzero(near[row] & core)
+        least = apart[row, rivals].min(initial=np.inf)
+        allowed = labels[rivals[apart[row, rivals] <= least * (1 + 1e-6) + 1e-12]]
+        assert labels[row] in (allowed if len(rivals) else [-1])
+    return core

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shoal
-from shoal.engine import algorithms
+from shoal.engine import density_based
 from shoal.engine.blocks import Block
 from shoal.engine.features import Space
 from shoal.engine.ids import Numbering
@@ -29,14 +29,14 @@ METRICS = [
 def through_pages(X, eps, m, metric, p, weights, groups, page, memory, threads):
     """(labels, core, cluster records by id) from the engine and scratch pages alone."""
     eps = f"{eps!r}m" if metric == "great-circle" else eps
-    algorithm = algorithms.DBSCAN(eps=eps, min_samples=m, metric=metric, p=p)
+    algorithm = density_based.DBSCAN(eps=eps, min_samples=m, metric=metric, p=p)
     space = Space(X.shape[1], metric, grouped=groups is not None)
     digests = None if groups is None else np.column_stack([groups << 12, groups])
     block = Block(X, weights, digests)
     with Workspace(memory, threads) as workspace:
         limits = PageLimits(0, 3 * page, page) if page else PageLimits(len(X), 0, 0)
         rows = [space.prepare(block, 0, groups)]
-        pages = scratch_pages(workspace, rows, len(X), space.axes, limits)
+        pages = scratch_pages(workspace, rows, len(X), space, limits)
         source = SimpleNamespace(rows=len(X), pages=lambda _: pages)
         labels = algorithm.label(Task(workspace, space, source, in_full=True))
         records = summarise(workspace, space, [block], labels).records

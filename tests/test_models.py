@@ -266,7 +266,7 @@ def test_silhouettes_are_those_of_their_definitions():
         ("kmeans -k 3 --init [[0,0],[1,1]]", "init has 2 centres, but k is 3"),
         ("kmeans --init [[0],[1]]", "there are 2 features"),
         ("kmeans --init [[0,0],[1]]", "centres such as"),
-        ("kmeans --metric manhattan", "one of euclidean"),
+        ("kmeans --metric manhattan", "cannot take the manhattan metric"),
         ("kmeans --keep distance", "named like a column of the result"),
         ("pam --exact --sample 5", "do not go together"),
         ("em --weights-init [1]", "go with means_init"),

@@ -12,6 +12,7 @@ import shoal
 from shoal.engine import statistics
 from shoal.engine.access import Box, Rows
 from shoal.engine.disjoint_set import SpilledSets
+from shoal.engine.features import Space
 from shoal.engine.shuffle import ordered_words, scatter, sort_records
 from shoal.engine.spill import Vector
 from shoal.engine.workspace import Workspace
@@ -37,7 +38,9 @@ def rng():
 
 def paged(workspace, points):
     rows = Rows(points, np.arange(len(points)), points[:, 0] * 2)
-    return scratch_pages(workspace, [rows], len(points), points.shape[1], PageLimits(0, 200, 10))
+    return scratch_pages(
+        workspace, [rows], len(points), Space(points.shape[1]), PageLimits(0, 200, 10)
+    )
 
 
 def test_any_damage_to_a_page_is_found():

@@ -347,3 +347,6 @@ BEGIN
     END IF;
     RETURN (SELECT {expression} FROM jsonb_to_record(shoal_row) AS shoal_source({columns}));
 END
+
+-- name: postgis
+SELECT nspname FROM pg_extension JOIN pg_namespace n ON n.oid = extnamespace WHERE extname = 'postgis';

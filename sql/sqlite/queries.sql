@@ -51,3 +51,19 @@ CASE WHEN CAST({value} AS NUMERIC) = {value} AND trim({value}) NOT GLOB '0[0-9]*
 
 -- name: callers
 SELECT name FROM sqlite_master WHERE type = 'trigger' AND instr(lower(sql), :table) ORDER BY 1;
+
+-- name: layer_srid
+-- In a GeoPackage, -1 stands for an unknown CRS.
+SELECT coalesce((SELECT srs_id FROM gpkg_spatial_ref_sys WHERE srs_id = nullif(:srid, 0)), -1);
+
+-- name: forget_geometry
+DELETE FROM gpkg_geometry_columns WHERE table_name = :name;
+
+-- name: forget_layer
+DELETE FROM gpkg_contents WHERE table_name = :name;
+
+-- name: add_layer
+INSERT INTO gpkg_contents (table_name, data_type, srs_id) VALUES (:name, 'features', :srid);
+
+-- name: add_geometry
+INSERT INTO gpkg_geometry_columns VALUES (:name, 'geometry', 'GEOMETRY', :srid, 0, 0);

@@ -11,6 +11,7 @@ import numpy as np
 
 from shoal.engine import probes
 from shoal.engine.arrays import Floats, Ints, Mask
+from shoal.engine.features import boxes_around, eastward
 from shoal.engine.metrics import Chebyshev, Metric
 from shoal.engine.options import LARGEST
 from shoal.engine.probes import Found, Probes
@@ -45,13 +46,13 @@ def inside(index: StoredIndex, lows: Floats, highs: Floats) -> Hits:
         low, high = lows[queries], highs[queries]
         is_inside = (low <= values) & (values <= high)
         if index.space.on_globe:
-            is_inside[:, 0] = (values[:, 0] - low[:, 0]) % 360 <= _eastward(low[:, 0], high[:, 0])
+            is_inside[:, 0] = (values[:, 0] - low[:, 0]) % 360 <= eastward(low[:, 0], high[:, 0])
         return np.asarray(is_inside.all(axis=1))
 
     asked, is_projected = Probes(lows, highs, np.zeros(len(lows))), index.space.is_projected
     if is_projected:
         everywhere = np.ones((len(lows), index.space.axes))
-        corners = _around(lows, highs) if index.space.on_globe else (-everywhere, everywhere)
+        corners = boxes_around(lows, highs) if index.space.on_globe else (-everywhere, everywhere)
         asked = Probes(corners[0] - _ROUNDING, corners[1] + _ROUNDING, asked.reaches)
     test = accepts if is_projected else None
     return _in_halves(lambda part: _gathered(index, part, Chebyshev(), 0.0, test), asked)
@@ -155,23 +156,3 @@ def _nearest(index: StoredIndex, points: Floats, count: int) -> Hits:
     order = np.lexsort([ids, totals])
     found, measures = (np.take_along_axis(each, order, axis=1).ravel() for each in (ids, totals))
     return Hits(np.arange(size + 1) * count, found, measures)
-
-
-def _eastward(west: Floats, east: Floats) -> Floats:
-    return np.where(east >= west, east - west, (east - west) % 360)
-
-
-def _around(lows: Floats, highs: Floats) -> tuple[Floats, Floats]:
-    """Boxes around the unit vectors of ranges of longitude and latitude."""
-    west, width = lows[:, :1], np.minimum(_eastward(lows[:, :1], highs[:, :1]), 360)
-    south, north = np.clip(lows[:, 1:], -90, 90), np.clip(highs[:, 1:], -90, 90)
-    # Sines and cosines are extreme at the ends of a range, or at a right angle inside it.
-    turns = np.minimum((np.arange(0, 360, 90) - west) % 360, width)
-    longitudes = np.radians(west % 360 + np.hstack([0 * west, width, turns]))[:, :, None]
-    latitudes = np.radians(np.hstack([south, north, np.clip(0, south, north)]))[:, None, :]
-    across = np.cos(latitudes)
-    axes = np.broadcast_arrays(
-        across * np.cos(longitudes), across * np.sin(longitudes), np.sin(latitudes)
-    )
-    vectors = np.stack(axes, axis=3).reshape(len(lows), -1, 3)
-    return vectors.min(axis=1) - 8 * _ROUNDING, vectors.max(axis=1) + 8 * _ROUNDING

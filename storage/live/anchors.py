@@ -23,7 +23,8 @@ def read_anchors(
 ) -> Iterator[Block]:
     """With their clusters for weights. The result must not change meanwhile."""
     tables, state = Tables.of_result(catalog, token), State(**head["ledger"])
-    cargo, store = Cargo(space, "weight" in head["definition"]["options"]), catalog.database
+    is_weighted = bool({"weight", "area"} & head["definition"]["options"].keys())
+    cargo, store = Cargo(space, is_weighted), catalog.database
     ledger = Ledger(token, cargo, state, PageTable(store, tables.pages), 0)
     for at in range(0, len(ledger.root), _DISTRICTS_PER_READ):
         pieces = ledger.pieces(ledger.root["district"][at : at + _DISTRICTS_PER_READ])

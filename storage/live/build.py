@@ -20,7 +20,8 @@ from shoal.storage.index.rtree import patches
 from shoal.storage.layout import Tables
 from shoal.storage.live.ledger import DISTRICT_PAGES, Cargo, Entries, Ledger, State
 from shoal.storage.live.parts import create_parts, places_of
-from shoal.storage.paging import widest_axes
+from shoal.storage.paging import paged_axes
+from shoal.storage.shelf_pages import pages_of
 from shoal.storage.tables import Sort
 
 
@@ -34,16 +35,16 @@ class LedgerBuilder:
         self._workspace, self._density = workspace, density
         key = extract.columns[: len(extract.selection.key)]
         has_integer_key = [column.sort for column in key] == [Sort.INTEGER]
-        cargo = Cargo(space, extract.selection.weight is not None)
-        is_prepared = space.grouped or space.is_projected or space.logged or space.fit.scale
-        self._lead = space.axes if is_prepared else 0
+        cargo = Cargo(space, extract.selection.is_weighted)
+        self._lead = 0 if space.is_bare else space.axes
         workspace.progress.stage("Building pages", extract.rows)
         rows = Spool.of(workspace, self._matrices(extract, cargo, labels, has_integer_key))
-        axes = widest_axes(rows, space.axes)
+        axes = paged_axes(rows, space)
         axes = np.union1d([0], axes[1:]) if space.grouped else axes
         self.state = State(
             axes.tolist(), has_integer_key, extract.rows, labels.parts, extract.kinds
         )
+        self.state.shelf_pages = self.state.built_shelf_pages = pages_of(space.shelf)
         self._pages, self._places = NewPageTable(workspace), Spool[Ints](workspace)
         self._ledger = Ledger(token, cargo, self.state, self._pages, 0)
         self.columns = {"page": Vector(workspace, extract.rows)}

@@ -6,6 +6,7 @@ import numpy as np
 
 from shoal.engine.arrays import Ints
 from shoal.engine.blocks import Block
+from shoal.engine.shelf import Shelf
 from shoal.engine.workspace import Workspace
 from shoal.storage.change_log import ChangeLog, NeedsRebuild
 from shoal.storage.extract import Extract
@@ -19,11 +20,11 @@ class Changes:
 
     def __init__(
         self, workspace: Workspace, selection: Selection, log: ChangeLog, position: object,
-        tables: Tables, state: State, *, on_globe: bool, strict: bool,
+        tables: Tables, state: State, shelf: Shelf, *, on_globe: bool, strict: bool,
     ) -> None:  # fmt: skip
         database, key = log.database, selection.key
         where = log.is_unread(position, key) + f" AND {selection.filter}"
-        self.arrivals = Extract(workspace, replace(selection, where=where))
+        self.arrivals = Extract(workspace, replace(selection, where=where), shelf)
         self.arrivals.read(database, None, on_globe=on_globe, strict=strict)
         self.arrivals.selection, self.position = selection, log.position()
         labels = database.find(tables.labels)
@@ -59,7 +60,7 @@ class Changes:
         groups = [np.empty((0, 2), np.int64), *(b.groups for b in blocks if b.groups is not None)]
         return Block(
             np.concatenate([np.empty((0, sum(self.arrivals.widths))), *(b.values for b in blocks)]),
-            np.concatenate(weights) if selection.weight else None,
+            np.concatenate(weights) if selection.is_weighted else None,
             np.concatenate(groups) if selection.groups else None,
         )
 

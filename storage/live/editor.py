@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shoal.engine.arrays import Array, Floats, Ints
+from shoal.engine.arrays import Array, Floats, Ints, spans
 from shoal.engine.kd_split import equal_parts
 from shoal.engine.labels import is_core, part_of
-from shoal.storage.live.ledger import DISTRICT_PAGES, Ledger, run_starts, spans
+from shoal.storage.live.ledger import DISTRICT_PAGES, Ledger, run_starts
 from shoal.storage.live.parts import Parts, places_of
 from shoal.storage.live.region import NO_PAGE, Region
 from shoal.storage.page_format import Kind

@@ -53,6 +53,8 @@ class State:
     next_page: int = 1
     next_district: int = 1
     pages: int = 0
+    shelf_pages: int = 0  # see `shelf_pages.py`
+    built_shelf_pages: int = 0
 
 
 class Entries(NamedTuple):
@@ -194,12 +196,6 @@ class Ledger:
 def group_spots(cargo: Floats) -> Floats:
     """Where rows lie on the axis of groups."""
     return np.asarray((cargo[:, -3].view(np.int64) >> 12) * GROUP_GAP)
-
-
-def spans(starts: Ints, ends: Ints) -> Ints:
-    """The numbers of several ranges, one after another."""
-    sizes = ends - starts
-    return np.asarray(np.arange(sizes.sum()) + (starts - sizes.cumsum() + sizes).repeat(sizes))
 
 
 def run_starts(keys: Ints) -> Ints:

@@ -6,7 +6,7 @@ import numpy as np
 
 from shoal.engine import shadows
 from shoal.engine.access import Rows
-from shoal.engine.arrays import Array, Floats, Ints
+from shoal.engine.arrays import Array, Floats, Ints, spans
 from shoal.engine.density import Density, fixed_weights
 from shoal.engine.distinct import first_of_each, numbers_of
 from shoal.engine.labels import is_core, part_of
@@ -15,7 +15,7 @@ from shoal.engine.probes import Found
 from shoal.engine.workspace import Workspace
 from shoal.storage.index.directory import TooMany
 from shoal.storage.live.directory import Directory, Pages
-from shoal.storage.live.ledger import Cargo, Entries, Ledger, group_spots, run_starts, spans
+from shoal.storage.live.ledger import Cargo, Entries, Ledger, group_spots, run_starts
 from shoal.storage.live.parts import Parts
 from shoal.storage.page_format import DamagedPage, Kind
 
@@ -40,7 +40,10 @@ class Region:
             parts,
             density,
         )
-        cargo, metric = ledger.cargo, density.ball.metric if density else Chebyshev()
+        cargo, metric = (
+            ledger.cargo,
+            density.ball.metric if density and not density.window else Chebyshev(),
+        )
         self._room = room = min(
             most_rows(workspace, cargo),
             len(arrivals.ids) + 4 * cargo.page_rows * ledger.state.pages,
@@ -80,8 +83,16 @@ class Region:
         weights = self._entries.cargo[numbers, cargo.space.features] if cargo.weighted else None
         return Rows(self._points.take(numbers, axis=0), numbers, weights)
 
-    def near(self, numbers: Ints, reach: float) -> Ints:
-        rows = self.of_pages(self._load(*self._directory.near(*self._boxes(numbers), reach)))
+    def near(self, numbers: Ints, stretch: float = 1) -> Ints:
+        assert self._density is not None
+        boxes, reach = self._boxes(numbers), self._density.ball.radius * stretch
+        if (window := self._density.window) is not None:
+            points = self._points.take(numbers, axis=0)
+            extent = (points[:, window.highs] - points[:, window.lows]).max(initial=0)
+            wider = window.reach * stretch + extent * (stretch - 1)
+            window = window._replace(reach=wider, slacks=window.slacks * stretch)
+            boxes, reach = window.around(self._ledger.axes, *boxes), 0
+        rows = self.of_pages(self._load(*self._directory.near(*boxes, reach)))
         return np.concatenate([self.arrived, rows])
 
     def affected(self) -> Ints:
@@ -93,8 +104,9 @@ class Region:
         )
         assert density is not None
         radius, first_axis = density.ball.radius, int(cargo.space.grouped)
-        if type(density.ball.metric) is not Euclidean or len(self._ledger.axes) < cargo.space.axes:
-            return self.near(changed, radius)
+        is_plain = type(density.ball.metric) is Euclidean and density.window is None
+        if not is_plain or len(self._ledger.axes) < cargo.space.axes:
+            return self.near(changed)
         distinct = changed[first_of_each(self._points[changed])]
         spots = self.spots(distinct)
         pages, pairs = self._directory.pairs(spots, spots, radius)

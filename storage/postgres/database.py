@@ -43,6 +43,7 @@ class PostgresDatabase(Database):
     name_bytes = 63
     differs = "IS DISTINCT FROM"
     greatest = "greatest"
+    quoting = "quote_literal"
     temporary_schema = "pg_temp"
     is_remote = True
 
@@ -192,6 +193,16 @@ class PostgresDatabase(Database):
             value = f"({value})[{(element or 0) + 1}]"
         return f"nullif(nullif(nullif({value}, 'NaN'), 'inf'), '-inf')"
 
+    def as_bounded(self, column: Column, element: int | None) -> str:
+        if not cast(PostgresColumn, column).is_number or column.sort is Sort.BOOLEAN:
+            return self.as_number(column, element)
+        is_float = cast(PostgresColumn, column).base in ("float4", "float8", "int2", "int4")
+        return (
+            quote(column.name)
+            + "::numeric" * (column.type == "money")
+            + "::float8" * (not is_float)
+        )
+
     def as_category(self, column: Column, value: str) -> str:
         typed = cast(PostgresColumn, column)
         if typed.is_number:
@@ -269,6 +280,13 @@ class PostgresDatabase(Database):
         self, name: Name, columns: Sequence[Column], batches: Iterable[list[Values]]
     ) -> None:
         writer.copy(self.connection, name, columns, batches, is_new=False)
+
+    def geometry(self, srid: int) -> tuple[Column, bytes, str]:
+        value = "{}"
+        for (schema,) in self.query("postgis"):
+            home = quote(schema).replace("{", "{{").replace("}", "}}")
+            value = f"{home}.st_geomfromwkb({{}}, {srid:d})::{home}.geometry(Geometry, {srid:d})"
+        return Column("geometry", Sort.BLOB), b"", value
 
     def replace_view(self, name: Name, select: str) -> None:
         ((options,),) = self.query("view_options", oid=self._oid(name))

@@ -49,9 +49,12 @@ class Reader:
             if column.is_text or column in selection.verbatim
             or (column in maybe and not column.is_number)
         }  # fmt: skip
-        for column in self._numeric:
+        self._objects = self._numeric[0] if selection.form else None
+        for place, column in enumerate(self._numeric):
             name = quote(column.name)
-            if column in self._texts:
+            if self._objects and not place:
+                self._fields.append(_Field(column.as_object(name), _TEXT.oid, -1))
+            elif column in self._texts:
                 sql = column.as_text(name) if column in maybe else column.as_numbers(name)
                 self._fields.append(_Field(sql, _TEXT.oid, -1))
             elif column.is_vector:
@@ -76,7 +79,7 @@ class Reader:
         """
         return (
             self._selection.where is None
-            and self._selection.order is None
+            and not (self._selection.order or self._objects)
             and all(column.size > 0 for column in self._carried)
             and not any(column in self._texts or column.is_vector for column in self._numeric)
         )
@@ -137,10 +140,15 @@ class Reader:
         return helper
 
     def _batch(self, columns: list[Wire]) -> Batch:
-        numeric = [
+        own = list(zip(self._numeric, columns[len(self._carried) :], strict=False))
+        numeric: list[Any] = []
+        if self._objects:
+            _, values = own.pop(0)
+            numeric = [values if self._objects.is_binary else values.tolist()]
+        numeric += [
             values.tolist() if column in self._texts else values.vectors() if column.is_vector
             else values.floats()
-            for column, values in zip(self._numeric, columns[len(self._carried) :], strict=False)
+            for column, values in own
         ]  # fmt: skip
         groups = columns[-1].delimited().split(wire.DELIMITER) if self._groups else None
         return Batch(list(columns[: len(self._carried)]), numeric, groups)

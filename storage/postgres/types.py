@@ -84,6 +84,17 @@ class PostgresColumn(Column):
             return f"((to_json({value} AT TIME ZONE 'UTC') #>> '{{}}') || 'Z')"
         return f"(to_json({value}) #>> '{{}}')" if self.base in _TIMES else f"{value}::text"
 
+    @property
+    def is_binary(self) -> bool:
+        """PostGIS sends its types as EWKB."""
+        return self.base in ("bytea", "geometry", "geography")
+
+    def as_object(self, value: str) -> str:
+        """SQL for a set, a document or a shape: as text, unless it `is_binary`."""
+        if self.is_binary:
+            return f"{value}::{self.type}"
+        return f"to_json({value})::text" if self.element else self.as_text(value)
+
     def as_numbers(self, value: str) -> str:
         """SQL for a float8 that is never NULL, a float8 array, or text for Shoal to parse."""
         if self.is_text:

@@ -16,6 +16,7 @@ from psycopg.postgres import types as builtin
 
 from shoal.engine.arrays import Array, Floats, Ints
 from shoal.engine.jit import kernel
+from shoal.engine.shelf import copy_runs
 
 COPY_HEADER = b"PGCOPY\n\xff\r\n\0" + bytes(8)
 COPY_TRAILER = b"\xff\xff"
@@ -81,11 +82,14 @@ class Wire:
             for start, end in zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
         ]
 
-    def payloads(self) -> list[bytes]:
-        """Each field without its length."""
+    def payload_spans(self) -> tuple[Array, Ints, Ints]:
+        """The bytes, and where each field starts without its length, and ends."""
         data, starts, sizes = self.spans()
-        spans = map(slice, (starts + _LENGTH).tolist(), (starts + sizes).tolist())
-        return list(map(data.tobytes().__getitem__, spans))
+        return data, starts + _LENGTH, starts + sizes
+
+    def payloads(self) -> list[bytes]:
+        data, starts, ends = self.payload_spans()
+        return list(map(data.tobytes().__getitem__, map(slice, starts.tolist(), ends.tolist())))
 
     def integers(self) -> Ints:
         size = self.data.itemsize - _LENGTH
@@ -157,7 +161,7 @@ def copy_rows(columns: Sequence[Wire]) -> memoryview:
     row_sizes: Ints = np.sum([sizes for *_, sizes in spans], axis=0)
     places, rows = np.cumsum(row_sizes) - row_sizes, np.empty(row_sizes.sum(), np.uint8)
     for data, starts, sizes in spans:
-        _copy(data, starts, sizes, rows, places)
+        copy_runs(data, starts, sizes, rows, places)
         places += sizes
     return rows.data
 
@@ -172,7 +176,7 @@ def _loaded(load: Callable[[bytes], Any], field: bytes) -> Any:
 def _gathered(oid: int, data: Array, starts: Ints, sizes: Ints) -> Wire:
     places = np.concatenate([[0], np.cumsum(sizes)])
     fields = np.empty(places[-1], np.uint8)
-    _copy(data, starts, sizes, fields, places)
+    copy_runs(data, starts, sizes, fields, places)
     if len(sizes) and not np.ptp(sizes):
         return Wire(oid, fields.view(f"V{sizes[0]}"))
     return Wire(oid, fields, places)
@@ -190,11 +194,3 @@ def _locate(data: Array, row_header: int, starts: Ints, sizes: Ints) -> None:
                     length = length * 256 + int(data[at + i])
             starts[field, row], sizes[field, row] = at, _LENGTH + length
             at += _LENGTH + length
-
-
-@kernel
-def _copy(source: Array, starts: Ints, sizes: Ints, target: Array, places: Ints) -> None:
-    for field in range(len(sizes)):
-        old, new = source[starts[field] :], target[places[field] :]
-        for i in range(sizes[field]):
-            new[i] = old[i]

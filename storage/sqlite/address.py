@@ -4,6 +4,7 @@ import re
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -22,6 +23,13 @@ _USERS_FAULT = {
 }
 _STEPS_PER_CHECK = 200_000
 _BUSY_MILLISECONDS = 250
+_OF_GEOPACKAGE = (
+    "ST_IsEmpty",
+    "ST_MinX",
+    "ST_MinY",
+    "ST_MaxX",
+    "ST_MaxY",
+)  # its triggers name these
 
 
 class SqliteAddress:
@@ -79,6 +87,8 @@ class SqliteAddress:
         if self._engine is None:
             uri = f"{self._path.as_uri()}?mode=rw"
             with closing(sqlite3.connect(uri, uri=True, isolation_level=None)) as connection:
+                for place, name in enumerate(_OF_GEOPACKAGE):
+                    connection.create_function(name, 1, partial(_of_shape, place))
                 yield connection
             return
         # Borrowed as it is, so that an in-memory database and the user's functions are there.
@@ -95,3 +105,12 @@ class SqliteAddress:
                 connection.set_progress_handler(None, 0)
                 connection.execute(f"PRAGMA busy_timeout = {timeout}")
                 connection.isolation_level = level
+
+
+def _of_shape(place: int, blob: Any) -> float:
+    import numpy as np
+
+    from shoal.storage.objects.formats import parse
+
+    (shape,), _, _ = parse("geometry", [blob], np.arange(1))
+    return float([shape is None or shape.is_empty, *(shape.bounds if shape else [0] * 4)][place])

@@ -66,6 +66,7 @@ def _suits_packing(database: Database, selection: Selection) -> bool:
     """Blobs pass through group_concat whole only in UTF-8, and a filter may prefer an index."""
     return (
         not (selection.where or selection.groups or selection.verbatim or selection.order)
+        and selection.form is None
         and all(column.sort is Sort.INTEGER for column in selection.carried)
         and len(selection.carried + selection.numeric) <= _MOST_ARGUMENTS
         and database.query("packable", name=selection.table.name.name) == [(1,)]

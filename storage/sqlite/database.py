@@ -3,6 +3,7 @@
 import os
 import re
 import sqlite3
+import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -40,6 +41,7 @@ class SqliteDatabase(Database):
     name_bytes = 1000
     differs = "IS NOT"
     greatest = "max"
+    quoting = "quote"
     temporary_schema = "temp"
 
     def __init__(self, connection: sqlite3.Connection, path: Path) -> None:
@@ -133,6 +135,11 @@ class SqliteDatabase(Database):
             value=value, text=f"trim({value}, ' []{{}}')"
         )
 
+    def as_bounded(self, column: Column, element: int | None) -> str:
+        """Text and blobs sort after every number."""
+        is_plain = column.type in ("INTEGER", "REAL") and element is None
+        return quote(column.name) if is_plain else self.as_number(column, element)
+
     def as_category(self, column: Column, value: str) -> str:
         return statements("sqlite")["category"].format(value=value)
 
@@ -176,6 +183,24 @@ class SqliteDatabase(Database):
 
     def desk(self, own_name: Callable[[str], Name]) -> SqliteDesk:
         return SqliteDesk(self, own_name, self._path)
+
+    def geometry(self, srid: int) -> tuple[Column, bytes, str]:
+        header = b""
+        if self._is_geopackage:
+            header = struct.pack("<2sBBi", b"GP", 0, 1, *self.query("layer_srid", srid=srid)[0])
+        return Column("geometry", Sort.BLOB, "GEOMETRY", is_loose=True), header, "{}"
+
+    def list_layer(self, view: Name, srid: int | None) -> None:
+        if not self._is_geopackage:
+            return
+        ((known,),) = self.query("layer_srid", srid=srid)
+        added = () if srid is None else ("add_layer", "add_geometry")
+        for statement in ("forget_geometry", "forget_layer", *added):
+            self.query(statement, name=view.name, srid=known)
+
+    @property
+    def _is_geopackage(self) -> bool:
+        return bool(self.query("relation", name="gpkg_geometry_columns"))
 
     def replace_view(self, name: Name, select: str) -> None:
         self.run(f"DROP VIEW IF EXISTS {name.sql}")
