@@ -2,10 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 # The strict editable install links each source file, so it is redone when the list changes.
-SOURCES := $(shell find api engine jobs migrations sql storage -name '*.py' -o -name '*.sql' | sort)
+SOURCES := $(shell find api engine jobs migrations sql storage -name '*.py' -o -name '*.sql' -o -name '*.html' | sort)
 STAMP := build/installed-$(firstword $(shell echo $(SOURCES) | cat - pyproject.toml | cksum))
 
-.PHONY: demo test check benchmark postgres clean
+.PHONY: demo test check benchmark reference postgres clean
 
 demo: $(STAMP)-demo
 	$(BIN)/shoal demo
@@ -22,11 +22,14 @@ check: $(STAMP)-test
 benchmark: $(STAMP)-benchmark postgres
 	$(BIN)/python -m benchmarks $(ONLY)
 
+reference: $(STAMP)-test
+	$(BIN)/python -m tests.reference
+
 postgres:
 	@sh tests/ensure-postgres.sh
 
 clean:
-	rm -rf .venv build *.egg-info demo.db
+	rm -rf .venv build *.egg-info demo.db demo.html
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -15,13 +15,15 @@ from shoal.engine.algorithms import ALGORITHMS
 from shoal.engine.declaration import Algorithm
 from shoal.engine.density_based import DBSCAN
 from shoal.engine.errors import InputError, ShoalError
-from shoal.jobs.definition import Cut, Data, Resources, Suggestion, Target
+from shoal.jobs.definition import Cut, Data, Describing, Resources, Suggestion, Target
 
 if TYPE_CHECKING:
     from shoal.connection import Clustering
 
+_MOST_PROFILED_UNASKED = 250_000  # rows
 
-def _report(clustering: "Clustering", as_json: bool) -> None:
+
+def _summarise(clustering: "Clustering", as_json: bool) -> None:
     if as_json:
         console.print_json(clustering.facts())
     else:
@@ -62,7 +64,7 @@ def _add_algorithm(algorithm: type[Algorithm]) -> None:
         with console.progress() as progress:
             connection = flags.connect(db, store, catalog_schema)
             clustering = connection.cluster(table, algorithm.name, progress=progress, **options)
-        _report(clustering, as_json)
+        _summarise(clustering, as_json)
 
 
 for _algorithm in ALGORITHMS.values():
@@ -83,7 +85,7 @@ def refresh(
     with console.progress() as progress:
         clustering = flags.connect(db, store, catalog_schema).clustering(name)
         clustering.refresh(progress=progress, **options)
-    _report(clustering, as_json)
+    _summarise(clustering, as_json)
 
 
 @shoal.command()
@@ -116,7 +118,7 @@ def cut(
     with console.progress() as progress:
         clustering = flags.connect(db, store, catalog_schema).clustering(name)
         clustering.cut(progress=progress, **options)
-    _report(clustering, as_json)
+    _summarise(clustering, as_json)
 
 
 @shoal.command()
@@ -155,11 +157,14 @@ def list_clusterings(as_json: bool, **where: Any) -> None:
 )
 @click.option("--sql", is_flag=True, help="Print a SQL expression that gives a row's cluster.")
 @click.option("--linkage-matrix", is_flag=True, help="Print the tree in SciPy's form, as CSV.")
+@click.option("--profile", is_flag=True, help="Profile the clusters, however many rows there are.")
+@flags.declared(Describing)
 @flags.common
 def show(
-    name: str, limit: int, sql: bool, linkage_matrix: bool, as_json: bool, **where: Any
-) -> None:
-    """Show a clustering's definition and its largest clusters."""
+    name: str, limit: int, sql: bool, linkage_matrix: bool, profile: bool, describe: str | None,
+    as_json: bool, **where: Any,
+) -> None:  # fmt: skip
+    """Show a clustering's definition, and its largest clusters with their profiles."""
     clustering = flags.connect(**where).clustering(name)
     if sql:
         console.print_expression(clustering.name, clustering.expression(), as_json)
@@ -167,13 +172,59 @@ def show(
     if linkage_matrix:
         console.print_matrix(clustering.name, clustering.linkage_matrix().tolist(), as_json)
         return
-    largest = clustering.largest(limit)
+    largest, profiles, lack = clustering.largest(limit), [], None
+    if profile or describe:
+        with console.progress() as progress:
+            profiles = clustering.profiles(limit, describe=describe, progress=progress)
+    elif clustering.rows > _MOST_PROFILED_UNASKED:
+        lack = "For profiles, which read the table, add --profile."
+    elif limit:
+        try:
+            profiles = clustering.profiles(limit)
+        except ShoalError as error:
+            lack = f"No profiles: {error}."
     if as_json:
-        console.print_json(
-            clustering.facts() | {"largest": largest, "watch": clustering.watching()}
-        )
+        more = {"largest": largest, "profiles": profiles, "watch": clustering.watching()}
+        console.print_json(clustering.facts() | more)
+        return
+    console.print_details(clustering, largest)
+    console.print_profiles(profiles)
+    if lack:
+        console.say(lack)
+
+
+@shoal.command()
+@flags.database
+@flags.name
+@click.option(
+    "-o", "--output", type=click.Path(dir_okay=False, path_type=Path), default="report.html",
+    help="The page to write [default: report.html], or a .png, .svg or .pdf of one picture.",
+)  # fmt: skip
+@click.option("--picture", metavar="NAME", help="The picture for such a file [default: rows].")
+@flags.declared(Describing, Resources)
+@flags.common
+def report(
+    db: str, name: str, output: Path, picture: str | None, store: str | None,
+    catalog_schema: str | None, as_json: bool, **options: Any,
+) -> None:  # fmt: skip
+    """Write a page that shows and explains a clustering, or one of its pictures."""
+    kind = output.suffix.lower()
+    if kind not in (".png", ".svg", ".pdf", *(() if picture else (".html", ".htm"))):
+        raise InputError("--output must end with .png, .svg or .pdf, or for the whole page .html")
+    if not output.parent.is_dir():
+        raise InputError(f"there is no folder {str(output.parent)!r}")
+    with console.progress() as progress:
+        clustering = flags.connect(db, store, catalog_schema).clustering(name)
+        if kind.startswith(".htm"):
+            clustering.report(output, progress=progress, **options)
+        else:
+            clustering.plot(picture or "rows", progress=progress, **options).savefig(
+                output, dpi=150
+            )
+    if as_json:
+        console.print_json({"name": clustering.name, "output": str(output)})
     else:
-        console.print_details(clustering, largest)
+        console.say(f"Wrote {output}.")
 
 
 @shoal.command()
@@ -208,14 +259,22 @@ def demo(file: Path, as_json: bool) -> None:
 
     with console.progress() as progress:
         clustering, conurbations = demo.run(file, progress)
+        page = clustering.report(
+            file.with_suffix(".html"), describe="country,population", progress=progress
+        )
     if as_json:
-        console.print_json(clustering.facts() | {"largest": conurbations, "credit": demo.CREDIT})
+        console.print_json(
+            clustering.facts()
+            | {"largest": conurbations, "credit": demo.CREDIT, "report": str(page)}
+        )
         return
     console.print_summary(clustering)
     console.say()
     console.print_table(conurbations)
     for line in ["", demo.CREDIT, "", "Try next:", *demo.next_steps(file)]:
         console.say(line)
+    console.say()
+    console.say(f"Open the report: {page.resolve().as_uri()}")
 
 
 def main() -> NoReturn:

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from shoal import console, flags
+from shoal import console, flags, words
 from shoal.engine.errors import InputError
 from shoal.engine.options import checked, coordinates
 from shoal.jobs.definition import Resources
@@ -97,9 +97,9 @@ def query(
             *(key if isinstance(key, tuple) else [key]),
             *([f"{length:.10g}"] if box is None else []),
         ]
-        click.echo("\t".join(console.plain(str(cell)) for cell in cells))
+        click.echo("\t".join(words.plain(str(cell)) for cell in cells))
     console.complain(
-        f"shoal: {console.count(len(keys), 'row')}; {console.count(found.pages_read, 'page')} read"
+        f"shoal: {words.count(len(keys), 'row')}; {words.count(found.pages_read, 'page')} read"
     )
 
 
@@ -135,7 +135,7 @@ def _print(facts: dict[str, Any], as_json: bool) -> None:
     if as_json:
         console.print_json(facts)
         return
-    options, count = facts["options"], console.count
+    options, count = facts["options"], words.count
     columns = options.get("columns") or (options["lon"], options["lat"])
     console.say(
         f"{facts['name']}: {facts['kind']} on {facts['table']} ({', '.join(columns)}), "

@@ -2,9 +2,12 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field
+from html import escape
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from shoal import words
 from shoal.engine.declaration import Algorithm
 from shoal.engine.errors import InputError
 from shoal.engine.options import parsed, values_of
@@ -286,6 +289,68 @@ class Clustering:
     def largest(self, limit: int | None = 10) -> list[dict[str, Any]]:
         """Rows of `<name>_clusters`, by falling size; all of them if `limit` is None."""
         return self._home.largest_clusters(self._stored_name, limit)
+
+    def profiles(
+        self, limit: int = 10, *, progress: Progress | None = None, **options: Any
+    ) -> list[dict[str, Any]]:
+        """Of the largest clusters and of any noise. `describe` names more columns to profile."""
+        with self._study(limit, options, progress) as study:
+            return [profile.facts() for profile in study.profiles]
+
+    def report(self, path: str | Path, *, progress: Progress | None = None, **options: Any) -> Path:
+        """Write the report, a page that loads nothing. It takes `describe` too."""
+        from shoal.report.page import LISTED, page_of
+
+        with self._study(LISTED, options, progress) as study:
+            Path(path).write_text(page_of(study), "utf-8")
+        return Path(path)
+
+    def plot(
+        self, picture: str = "rows", *, progress: Progress | None = None, **options: Any
+    ) -> Any:
+        """One of the report's pictures, as a Matplotlib figure."""
+        from shoal.report.page import LISTED
+        from shoal.report.pictures import named
+
+        with self._study(LISTED, options, progress) as study:
+            return named(study, picture)
+
+    def _study(self, limit: int, options: dict[str, Any], progress: Progress | None) -> Any:
+        from shoal.jobs.study import study_of
+
+        return study_of(self._home, self._stored_name, limit, options, progress)
+
+    def to_arrow(self, relation: str = "labels") -> Any:
+        """The `labels`, `clusters`, `tree`, `profile` or `rules`, whole."""
+        return import_module("pyarrow").table(self._home.columns_of(self._stored_name, relation))
+
+    def to_polars(self, relation: str = "labels") -> Any:
+        """Likewise."""
+        columns = self._home.columns_of(self._stored_name, relation)
+        return import_module("polars").DataFrame(columns, strict=False)
+
+    def to_pandas(self, relation: str = "labels") -> Any:
+        """Likewise. `cluster` stays whole where it has NULLs."""
+        frame = import_module("pandas").DataFrame(
+            self._home.columns_of(self._stored_name, relation)
+        )
+        return frame.astype({"cluster": "Int64"}) if frame["cluster"].hasnans else frame
+
+    def _repr_html_(self) -> str:
+        """For notebooks: the summary, and the largest clusters."""
+        largest, counts = self.largest(), f"{self.noise:,} noise, {self.skipped:,} skipped"
+        rows = [list(largest[0]), *(list(row.values()) for row in largest)] if largest else []
+        table = "".join(
+            "<tr>"
+            + "".join(f"<td>{escape(words.cell(value))}</td>" for value in list(row)[:12])
+            + "</tr>"
+            for row in rows
+        )
+        return (
+            f"<p><b>{escape(self.name)}</b>, {self.algorithm} on {escape(self.table)}: "
+            f"{words.count(self.clusters, 'cluster')} in {words.count(self.rows, 'row')}; "
+            f"{counts}; {'exact' if self.exact else 'approximate'}.</p><table>{table}</table>"
+        )
 
     def drop(self) -> None:
         """Remove the definition and the result. A column that was written to the source stays."""

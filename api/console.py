@@ -16,12 +16,14 @@ from shoal.curve import drawn
 from shoal.engine.declaration import GREAT_CIRCLE
 from shoal.engine.options import length
 from shoal.engine.progress import Progress
+from shoal.words import amount, as_flag, brief, cell, command_of, count, plain, with_spread
 
 if TYPE_CHECKING:
     from shoal.connection import Clustering
 
 _PASSWORD = re.compile(r"(://[^/:@\s]*:)\S*(?=@)|(password\s*=\s*)[^&\s]+", re.IGNORECASE)
 _SHOWN_COLUMNS = 12
+_SHOWN_FINDINGS = 8
 _WATCHES = {
     "changes": "Watched: a refresh, or a worker, applies just the changes.",
     "reruns": "Watched: a worker clusters it afresh once its table has rested for {debounce:g} s.",
@@ -30,11 +32,6 @@ _WATCHES = {
         "source, and a worker does so every {interval:g} s."
     ),
 }
-
-
-def plain(text: str) -> str:
-    """Text that cannot move the cursor, start a line or otherwise steer a terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def say(line: str = "") -> None:
@@ -73,13 +70,8 @@ def print_table(rows: Sequence[dict[str, Any]]) -> None:
 
 
 def _cell(name: str, value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:.7g}"
     is_count = name in ("size", "core_rows", "locations", "rows", "clusters", "noise", "people")
-    text = (
-        f"{value:,}" if is_count and type(value) is int else "NULL" if value is None else str(value)
-    )
-    return text if len(text) <= 64 else text[:61] + "..."
+    return f"{value:,}" if is_count and type(value) is int else cell(value)
 
 
 def print_summary(clustering: "Clustering") -> None:
@@ -98,7 +90,7 @@ def print_summary(clustering: "Clustering") -> None:
     if c.index is not None:
         say(f"Read from the index {c.index}.")
     for name, value in (c.chosen or {}).items():
-        say(f"Chose {_as_flag(name, value)} from a sample's distances.")
+        say(f"Chose {as_flag(name, value)} from a sample's distances.")
     if c.tree is not None:
         within = f" of threshold {c.tree['threshold']:.4g}" if "threshold" in c.tree else ""
         say(f"Clustered the {c.tree['entries']:,} leaf entries of a CF-tree{within}.")
@@ -179,7 +171,7 @@ def print_suggestion(facts: dict[str, Any], db: str, as_json: bool) -> None:
         complain(f"shoal: {warning}")
     options = {k: v for k, v in facts["options"].items() if v != GREAT_CIRCLE}
     words = [shlex.quote(_PASSWORD.sub(r"\1\2***", db)), shlex.quote(facts["table"])]
-    command = " ".join(["shoal run dbscan", *words, *(_as_flag(*each) for each in options.items())])
+    command = " ".join(["shoal run dbscan", *words, *(as_flag(*each) for each in options.items())])
     if as_json:
         print_json(facts | {"command": command})
         return
@@ -205,21 +197,11 @@ def print_suggestion(facts: dict[str, Any], db: str, as_json: bool) -> None:
     say(f"  {command}")
 
 
-def _as_flag(name: str, value: Any) -> str:
-    flag = f"--{name.replace('_', '-')}"
-    if name == "within":
-        value = [f"{column}={delta!r}" for column, delta in value]
-    if isinstance(value, list | tuple):
-        value = ",".join(value) if isinstance(value[0], str) else json.dumps(value)
-    return flag if value is True else f"{flag} {shlex.quote(str(value))}"
-
-
 def print_details(clustering: "Clustering", largest: list[dict[str, Any]]) -> None:
-    flags = [_as_flag(*option) for option in clustering.options.items()]
     print_summary(clustering)
     print_watch(clustering.watching())
     say(f"Published {clustering.published} by:")
-    say(f"  shoal run {clustering.algorithm} DB {shlex.quote(clustering.table)} {' '.join(flags)}")
+    say("  " + command_of(clustering.algorithm, clustering.table, clustering.options))
     if largest:
         say()
         names = list(largest[0])
@@ -228,8 +210,27 @@ def print_details(clustering: "Clustering", largest: list[dict[str, Any]]) -> No
         print_table([{name: row[name] for name in names[:_SHOWN_COLUMNS]} for row in largest])
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+def print_profiles(profiles: list[dict[str, Any]]) -> None:
+    for each in profiles:
+        say()
+        name = "Noise" if each["cluster"] < 0 else f"Cluster {each['cluster']}"
+        typical = ", ".join(map(brief, each["typical"]))
+        part = f", from {each['examined']:,} of them" * (each["examined"] < each["size"])
+        say(f"{name}: {count(each['size'], 'row')}{part}. Typical: {typical}")
+        if each["rule"]:
+            coverage, precision = (amount(each[key], "share") for key in ("coverage", "precision"))
+            say(f"  {brief(each['rule'], 200)}  (coverage {coverage}, precision {precision})")
+        rows = [
+            {
+                " ": "*" * (row["attribute"] in each["distinctive"]),
+                "column": row["attribute"] + ("" if row["value"] is None else f": {row['value']}"),
+                "here": with_spread(row["mean"], row["spread"], row["kind"]),
+                "whole table": with_spread(row["overall_mean"], row["overall_spread"], row["kind"]),
+            }
+            for row in each["findings"][:_SHOWN_FINDINGS]
+        ]
+        if rows:
+            print_table(rows)
 
 
 class _Warnings(logging.Handler):

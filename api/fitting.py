@@ -1,6 +1,7 @@
 """What every estimator shares: scikit-learn's protocol, and running the engine on an array."""
 
 import logging
+import sys
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -20,8 +21,11 @@ if TYPE_CHECKING:
     from shoal.engine.models import Fitted
 
 
-class NotFitted(InputError, AttributeError):
-    """As scikit-learn's own is, it is both a ValueError and an AttributeError."""
+def _not_fitted(message: str) -> InputError:
+    """A program that has imported scikit-learn can catch it as that library's own."""
+    theirs = getattr(sys.modules.get("sklearn.exceptions"), "NotFittedError", AttributeError)
+    error: InputError = type("NotFitted", (InputError, theirs), {})(message)
+    return error
 
 
 class Run(NamedTuple):
@@ -49,6 +53,7 @@ class Estimator(Algorithm):
     """What scikit-learn expects of a clusterer, for a dataclass of options."""
 
     labels_: Ints
+    n_features_in_: int
     n_jobs: int | None
     _space: "Space"
 
@@ -168,8 +173,15 @@ class Estimator(Algorithm):
         from shoal.storage.arrays import in_order, matrix, read_array, split
 
         if not hasattr(self, "_space"):
-            raise NotFitted(f"this {type(self).__name__} is not fitted yet; call fit first")
-        parts, space = split(in_order(X, self._names), *self._apart), self._space
+            raise _not_fitted(f"this {type(self).__name__} is not fitted yet; call fit first")
+        X, space = in_order(X, self._names), self._space
+        for width in getattr(X, "shape", ())[1:2]:
+            if width != self.n_features_in_:
+                wanted = (
+                    f"{type(self).__name__} is expecting {self.n_features_in_} features as input"
+                )
+                raise InputError(f"X has {width} features, but {wanted}")
+        parts = split(X, *self._apart)
         if self.metric == "haversine":
             parts = parts._replace(main=self._as_degrees(matrix(as_floats(parts.main, "X"))))
         with Workspace(threads=self._threads) as workspace:

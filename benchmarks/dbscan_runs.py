@@ -111,3 +111,18 @@ def start(bench):
     )
     assert "Compiling" in cold.errors
     report("PostgreSQL, 1M rows, 16MB, nothing compiled yet", cold, target="20 s; 316 MB")
+
+
+def reports(bench):
+    for kind in KINDS:
+        for rows in (MILLION, 10 * MILLION):
+            db, table = bench.towns(kind, rows)
+            run, page = (
+                bench.first_run(db, table, f"{OPTIONS} --memory 256MB", 1),
+                bench.folder / "r.html",
+            )
+            words = [*SHOAL, "report", db.url, "r", "-o", page]
+            ours = bench.best(db, lambda words=words: run_measured(words), times=2)
+            megabytes = page.stat().st_size / 2**20
+            work = f"{kind}, {size(rows)} rows, 256MB: a report of {megabytes:.1f} MB"
+            report(work, ours, "Shoal, the run", run, "1x; 556 MB")

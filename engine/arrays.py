@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from shoal.engine.errors import InputError
+from shoal.engine.errors import InputError, WrongType
 
 Array = NDArray[Any]
 Floats = NDArray[np.float64]
@@ -19,13 +19,15 @@ def as_floats(values: ArrayLike, name: str) -> Floats:
         raise InputError(f"{name} must be dense: not sparse or masked")
     try:
         array = np.asarray(values)
+        if array.dtype.kind == "c":
+            raise TypeError("Complex data not supported")
         if array.dtype.kind not in "biufO" or (
             array.dtype == object and any(isinstance(value, str | bytes) for value in array.flat)
         ):
-            raise TypeError("it has text, dates or complex numbers")
+            raise TypeError("it has text or dates")
         return np.require(array, np.float64, ["C", "A", "W"])
     except (TypeError, ValueError) as error:
-        raise InputError(f"{name} must hold numbers only: {error}") from None
+        raise WrongType(f"{name} must hold numbers only: {error}") from None
 
 
 def spans(starts: Ints, ends: Ints) -> Ints:

@@ -12,6 +12,10 @@ class InputError(ShoalError, ValueError):
     """The request or the data is wrong."""
 
 
+class WrongType(InputError, TypeError):
+    """An array holds something that is no number."""
+
+
 class Busy(ShoalError):
     """Another connection held a lock for too long."""
 

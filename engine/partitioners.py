@@ -300,8 +300,12 @@ class GaussianMixture(Partitioner):
     metric: str | None = flat_metric_option()
 
     @property
-    def n_clusters(self) -> int | str | None:  # type: ignore[override]
+    def n_clusters(self) -> int | str | None:
         return self.n_components
+
+    @n_clusters.setter
+    def n_clusters(self, value: int | str | None) -> None:
+        self.n_components = value
 
     @property
     def init(self) -> Any:

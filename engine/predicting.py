@@ -1,6 +1,7 @@
 """Labelling new rows by a fitted model, or by the anchors of a density-based result."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import singledispatch
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -85,7 +86,10 @@ def by_anchors(task: Task, reach: Sequence[Any], rows: int) -> Labels:
     The source has the `rows` to label, with NOISE for weights, and then the anchors, with their
     parts for weights.
     """
-    density, codes = task.space.density(reach[0], reach[1], 1), Vector(task.workspace, rows)
+    space = task.space
+    if space.options.get("predicate"):
+        space = replace(space, options=space.options | {"is_predicting": True})
+    density, codes = space.density(reach[0], reach[1], 1), Vector(task.workspace, rows)
     pages = task.source.pages(density.bytes_per_row(task.space.axes))
     pairs = task.workspace.map(lambda tile: _attached(task, pages, density, tile), pages.tiles)
     scatter(task.workspace, pairs, codes)

@@ -18,6 +18,7 @@ from shoal.engine.options import (
     names,
     option,
     parsed_parts,
+    switch,
     whole,
 )
 from shoal.engine.options import text as _text
@@ -70,7 +71,14 @@ class Features:
 
 
 @dataclass(kw_only=True)
-class Data(Features):
+class Describing:
+    describe: tuple[str, ...] = option(
+        (), names, "A,B", "Also profile these columns, which are not clustered on."
+    )
+
+
+@dataclass(kw_only=True)
+class Data(Describing, Features):
     """The rows, their preparation, and where the result goes."""
 
     geometry: str | None = option(
@@ -111,6 +119,9 @@ class Data(Features):
     )  # fmt: skip
     write_column: str | None = option(
         None, _text, "COLUMN", "Also store each label in this column of the source table."
+    )
+    profile: bool = option(
+        False, switch, "", "Keep profiles in <name>_profile and <name>_rules, as --describe does."
     )
     sample: int | None = option(
         None, whole(1, 2**53), "N",
@@ -290,6 +301,10 @@ class Job:
     def options(self) -> dict[str, Any]:
         """The options that differ from their defaults. `Job.of` takes them back."""
         return changed_values(self.algorithm, self.data, self.resources)
+
+
+def has_profiles(options: dict[str, Any]) -> bool:
+    return bool(options.get("profile") or options.get("describe"))
 
 
 def given(options: dict[str, Any] | None) -> dict[str, Any]:

@@ -12,6 +12,9 @@ from shoal.storage.captures import Captures
 from shoal.storage.catalog import Catalog, Entry
 from shoal.storage.database import PATIENCE
 from shoal.storage.history import History
+from shoal.storage.marked import outdate_profiles
+
+_RELATIONS = ("labels", "clusters", "tree", "profile", "rules")
 
 
 @dataclass
@@ -90,6 +93,23 @@ class Home:
         with self.catalog(writes=False) as catalog:
             return views.largest_clusters(catalog, catalog.named(typed), limit)
 
+    def columns_of(self, typed: str, relation: str) -> dict[str, list[Any]]:
+        """One of a result's relations, whole."""
+        with self.catalog(writes=False) as catalog:
+            name, store = catalog.named(typed).name, catalog.database
+            end = "" if relation == "labels" else f"_{relation}"
+            if relation not in _RELATIONS or not (
+                table := store.find(name._replace(name=name.name + end))
+            ):
+                raise InputError(
+                    f"{name} has no {relation!r}; a result may have {', '.join(_RELATIONS)}"
+                )
+            columns: dict[str, list[Any]] = {column.name: [] for column in table.columns}
+            for rows in store.batches(f"SELECT * FROM {table.name.sql}", 10_000):
+                for held, values in zip(columns.values(), zip(*rows, strict=True), strict=True):
+                    held += values
+        return columns
+
     def history(self, typed: str) -> list[dict[str, Any]]:
         with self.catalog(writes=False) as catalog:
             return History(catalog).runs(catalog.named(typed).name)
@@ -97,6 +117,7 @@ class Home:
     def drop(self, typed: str) -> None:
         with self.catalog(writes=True) as catalog:
             catalog.lock(catalog.named(typed).name)
+            outdate_profiles(catalog, catalog.named(typed).name, are_kept=False)
             views.drop(catalog, [catalog.named(typed)])
             Captures(catalog).tidy()
 
@@ -107,6 +128,8 @@ class Home:
             entries = catalog.entries()
             for watch in catalog.watches.all():  # a first run that was killed leaves one
                 catalog.watches.delete(watch.name)
+            for entry in entries:
+                outdate_profiles(catalog, entry.name, are_kept=False)
             views.drop(catalog, entries)
             if catalog.is_installed():
                 from shoal.storage.index.upkeep import drop_indexes

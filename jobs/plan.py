@@ -6,12 +6,13 @@ from typing import Any
 from shoal.engine.declaration import GREAT_CIRCLE
 from shoal.engine.errors import InputError
 from shoal.engine.partitioners import Partitioner
-from shoal.jobs.definition import Data, Job
+from shoal.jobs.definition import Data, Job, has_profiles
 from shoal.jobs.home import Home
 from shoal.storage import layout, views
 from shoal.storage.catalog import Catalog, Entry
 from shoal.storage.database import Database
 from shoal.storage.label_column import LabelColumn
+from shoal.storage.marked import profile_tables
 from shoal.storage.names import Name, quote, relation_readings, spelled
 from shoal.storage.tables import Column, Form, Selection, Table
 
@@ -65,6 +66,8 @@ def make_plan(home: Home, job: Job, *, overwrite: bool) -> Plan:
         )
         store.check_writable(name, catalog.own_name(""))
         views.in_the_way(catalog, name, job.algorithm.has_tree, overwrite=overwrite)
+        for table in profile_tables(catalog, name) if has_profiles(job.options) else ():
+            table.existing(overwrite=overwrite)
         dialect = store.dialect if home.store else None
         plan = Plan(job, name, selection, logged, dialect, catalog.entry(name))
         plan.index = matching_index(catalog, plan, home)
@@ -84,6 +87,11 @@ def select_logged(source: Database, job: Job) -> tuple[Selection, tuple[Column, 
     logged = _columns(source, selection.table, job.data.log)
     selection = _with_categories(source, selection, job, logged)
     source.check_readable(selection)
+    for column in set(_columns(source, selection.table, job.data.describe)) - set(
+        selection.carried
+    ):
+        if not selection.key:
+            raise InputError(f"to describe {column.name!r} with no key, name it in --keep too")
     for column in set(logged) - set(selection.placed):
         raise InputError(f"--log names {column.name!r}, which is not one of the features")
     return selection, logged

@@ -1,7 +1,6 @@
 """Labelling the rows of any table, or an array, by a stored clustering."""
 
 import logging
-import secrets
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -29,8 +28,9 @@ from shoal.storage.catalog import Entry
 from shoal.storage.database import Database
 from shoal.storage.extract import Extract, as_fitted
 from shoal.storage.live.anchors import read_anchors
+from shoal.storage.marked import PREDICTED, MarkedTable
 from shoal.storage.model_table import StoredModel, read_model
-from shoal.storage.predictions import PredictionTable
+from shoal.storage.predictions import write_prediction
 from shoal.storage.sources import LooseRows
 from shoal.storage.tables import Selection
 
@@ -147,7 +147,7 @@ def predict_table(
                 catalog.database, selection.carried, selection, ["cluster", *shown]
             )
             catalog.database.check_writable(name, catalog.own_name(""))
-            PredictionTable(catalog, name).existing(overwrite=overwrite)
+            MarkedTable(catalog, name, PREDICTED).existing(overwrite=overwrite)
             dialect = catalog.database.dialect if home.store else None
 
         extract = reading.read(
@@ -161,8 +161,14 @@ def predict_table(
             counts += [np.count_nonzero(part_of(codes) == part) for part in (NOISE, SKIPPED)]
         with home.catalog(writes=True) as catalog:
             catalog.lock(name)
-            PredictionTable(catalog, name).write(
-                workspace, extract, labels, secrets.token_hex(6), bool(counts[1]), overwrite
+            written = MarkedTable(catalog, name, PREDICTED)
+            write_prediction(
+                workspace,
+                written,
+                extract,
+                labels,
+                has_skipped=bool(counts[1]),
+                overwrite=overwrite,
             )
             into = catalog.for_people(name)
     if unknown := labels.facts.get("unknown"):

@@ -20,9 +20,10 @@ from shoal.engine.summary import Summary, summarise
 from shoal.engine.workspace import Workspace
 from shoal.jobs import advice
 from shoal.jobs.column import after_publishing, write_column
-from shoal.jobs.definition import KEPT_RUNS
+from shoal.jobs.definition import KEPT_RUNS, has_profiles
 from shoal.jobs.home import Home
 from shoal.jobs.plan import Plan
+from shoal.jobs.refresh import keep_profiles
 from shoal.jobs.watching import Fitted, Tracking, Watched
 from shoal.storage import layout, notes, views
 from shoal.storage.captures import Captures
@@ -31,6 +32,7 @@ from shoal.storage.database import Database
 from shoal.storage.extract import Extract
 from shoal.storage.history import EVENTS_PER_RUN, History
 from shoal.storage.label_column import LabelColumn
+from shoal.storage.marked import outdate_profiles
 from shoal.storage.model_table import write_model
 from shoal.storage.result_tables import ResultWriter
 
@@ -80,6 +82,8 @@ class Publisher:
             if known != (entry.result, self.tracking.digest) or not views.are_whole(catalog, entry):
                 return None
             self._track(catalog, watched, entry)
+            if has_profiles(entry.definition["options"]):
+                outdate_profiles(catalog, entry.name, are_kept=True)
             entry.facts |= {"mode": "unchanged", "changes": 0}
             if self.then is not None:
                 self.then(catalog, entry)
@@ -123,6 +127,7 @@ class Publisher:
             elif from_run is not None:
                 with after_publishing(column), self.home.source.open() as source:
                     entry.facts["written"] = from_run(source, column)
+        keep_profiles(self.home, entry, self.workspace)
         entry.facts["seconds"] = self._seconds
         for warning in entry.facts["warnings"]:
             logging.getLogger("shoal").warning("%s", warning)
@@ -221,6 +226,8 @@ class Publisher:
         entry = Entry(name, self.definition, fit, token, basis, numbering.next_id, facts)
         catalog.save(entry)
         self._record(catalog, entry, previous, events)
+        if previous and has_profiles(previous.definition["options"]):
+            outdate_profiles(catalog, name, are_kept=has_profiles(self.definition["options"]))
         if (
             labels.models
             and not labels.members

@@ -16,7 +16,7 @@ from shoal.engine.progress import Progress
 from shoal.engine.workspace import Workspace
 from shoal.jobs import watching
 from shoal.jobs.column import Only, write_column
-from shoal.jobs.definition import Job, Resources, Watching, given
+from shoal.jobs.definition import Job, Resources, Watching, given, has_profiles
 from shoal.jobs.home import Home
 from shoal.jobs.plan import make_plan, select_logged
 from shoal.jobs.watching import Watched
@@ -26,6 +26,7 @@ from shoal.storage.catalog import Catalog, Entry
 from shoal.storage.change_log import NeedsRebuild
 from shoal.storage.history import History
 from shoal.storage.label_column import LabelColumn
+from shoal.storage.marked import outdate_profiles
 
 Then = Callable[[Catalog, Entry], None] | None  # the last step of the publishing transaction
 
@@ -55,7 +56,7 @@ def refresh(
 
 
 def finish(home: Home, typed: str, resources: dict[str, Any], progress: Progress | None) -> Entry:
-    """Write the column of a result that is published. In a store, that takes a whole run."""
+    """Write a published result's column and profiles. In a store, that takes a whole run."""
     if home.store is not None:
         return refresh(home, typed, resources, progress, full=True)
     entry = home.entry(typed)
@@ -65,7 +66,17 @@ def finish(home: Home, typed: str, resources: dict[str, Any], progress: Progress
     )
     if plan.label_column is not None:
         write_column(home, plan.label_column)
+    with Workspace(plan.job.resources.memory, progress=progress) as workspace:
+        keep_profiles(home, entry, workspace)
     return entry
+
+
+def keep_profiles(home: Home, entry: Entry, workspace: Workspace) -> None:
+    """After publishing, if the definition asks for them."""
+    if has_profiles(entry.definition["options"]):
+        from shoal.jobs import profiling
+
+        profiling.keep(workspace, home, entry)
 
 
 def watch(home: Home, typed: str, options: dict[str, Any], progress: Progress | None) -> Entry:
@@ -97,6 +108,8 @@ class _FromLog:
             entry.facts["written"] = 0
         if self._column is not None and self._watched.tracking.unwritten:
             entry.facts["written"] = write_column(self.home, self._column, self._only)
+        with Workspace(**asdict(self._job.resources), progress=self.progress) as workspace:
+            keep_profiles(self.home, entry, workspace)
         entry.facts["seconds"] = round(time.perf_counter() - self.started, 3)
         return entry
 
@@ -159,6 +172,8 @@ class _FromLog:
                     self._only = Only(reader, keys, (entry.result, tracking.heard))
                 tracking.unwritten = self._column is not None
                 watched.save(catalog)
+                if has_profiles(entry.definition["options"]):
+                    outdate_profiles(catalog, entry.name, are_kept=True)
                 entry.facts["mode"] = "unchanged" if events is None else "incremental"
                 if events is not None:
                     entry.facts |= {

@@ -21,7 +21,7 @@ from shoal.jobs.publish import Publisher
 from shoal.jobs.refresh import Then
 from shoal.storage.catalog import Entry
 from shoal.storage.extract import Extract, as_fitted
-from shoal.storage.model_table import read_model, read_vocabulary
+from shoal.storage.model_table import read_model, read_space
 from shoal.storage.names import quote
 from shoal.storage.page_format import DamagedPage
 
@@ -145,7 +145,7 @@ class _Run:
         fit, vocabulary = replace(Fit(**plan.previous.fit), crs=space.fit.crs), None
         if space.options.get("idf") and plan.previous.basis:
             with self.home.catalog(writes=False) as catalog:
-                vocabulary = read_vocabulary(catalog, plan.previous.basis.result)
+                vocabulary = read_space(catalog, plan.previous.basis.result).vocabulary
         return replace(space, fit=fit, vocabulary=vocabulary), False
 
     def _earlier(self, space: Space) -> Models | None:

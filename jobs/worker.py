@@ -13,7 +13,7 @@ from typing import Any
 from shoal.engine.errors import Busy, InputError, ShoalError
 from shoal.engine.progress import Progress
 from shoal.jobs import refresh, run
-from shoal.jobs.definition import Job, Watching, without_flags
+from shoal.jobs.definition import Job, Watching, has_profiles, without_flags
 from shoal.jobs.home import Home
 from shoal.jobs.lookout import Lookout
 from shoal.jobs.schedules import request_due
@@ -115,14 +115,14 @@ class Worker:
 
         def published(catalog: Catalog, entry: Entry) -> None:
             """In the publishing transaction, so that a job is published once."""
-            state = "running" if "write_column" in entry.definition["options"] else "done"
+            state = "running" if _has_sequel(entry) else "done"
             result = json.dumps({"name": entry.name.name, **entry.facts})
             if not Requests(catalog).settle(request, state, error=None, result=result):
                 raise ShoalError("the job was cancelled")
 
         home = replace(self.home.interruptible(), row_patience=_ROW_PATIENCE)
         with _Reporter(self.home, request, home) as progress:
-            if request.result is not None:  # only its column was left to write
+            if request.result is not None:  # only its column or profiles were left to write
                 entry = refresh.finish(
                     home, json.loads(request.result)["sql"][0], self.resources, progress
                 )
@@ -144,7 +144,7 @@ class Worker:
                     resources=self.resources,
                     then=published,
                 )
-        if "write_column" in entry.definition["options"]:
+        if _has_sequel(entry):
             with self.home.catalog(writes=True) as catalog:
                 Requests(catalog).settle(request, "done", error=None)
         self.counts["done"] += 1
@@ -192,6 +192,12 @@ class Worker:
                 state, outcome = "cancelled", "was cancelled"
         self.counts["retrying" if state == "queued" else state] += 1
         _log.warning("Job %d %s.", request.id, outcome)
+
+
+def _has_sequel(entry: Entry) -> bool:
+    """Whether there is more to write after publishing."""
+    options = entry.definition["options"]
+    return "write_column" in options or has_profiles(options)
 
 
 class _Reporter(Progress):

@@ -1,5 +1,6 @@
 """A user's array or data frame as a block, read by the same rules as a table's columns."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -19,6 +20,8 @@ from shoal.storage.numbers import NumberReader
 from shoal.storage.objects import ObjectReader, reader_for
 from shoal.storage.tables import Form, is_absent
 
+_WKT = re.compile(r"(SRID=\d+;)?(MULTI)?(POINT|LINESTRING|POLYGON)[ ZM]*\(")
+
 
 class ArrayRows(NamedTuple):
     block: Block
@@ -27,10 +30,15 @@ class ArrayRows(NamedTuple):
 
 
 def matrix(values: Array) -> Array:
-    if values.ndim != 2 or not values.shape[1]:
+    """The messages have the words that scikit-learn's users know."""
+    if values.ndim == 2 and not values.shape[1]:
         raise InputError(
-            f"X must have a row per sample and a column per feature, not shape {values.shape}; "
-            "use X.reshape(-1, 1) for one feature"
+            f"X has 0 feature(s) (shape={values.shape}) while a minimum of 1 is required."
+        )
+    if values.ndim != 2:
+        raise InputError(
+            f"X must have a row per sample and a column per feature, not shape {values.shape}. "
+            "Reshape your data with X.reshape(-1, 1) for one feature"
         )
     return values
 
@@ -80,7 +88,8 @@ def metric_for(X: Any, metric: str | None, *, wants_shapes: bool) -> str | None:
         return DOCUMENTS if metric == "cosine" else metric
     values = _one_column(X)
     first = None if values is None else next((v for v in values if not is_absent(v)), None)
-    if metric in (None, "euclidean") and (wants_shapes or hasattr(first, "geom_type")):
+    is_shape = hasattr(first, "geom_type") or (isinstance(first, str) and _WKT.match(first))
+    if metric in (None, "euclidean") and (wants_shapes or is_shape):
         return SHAPES
     if metric in (None, "cosine") and isinstance(first, str) and np.ndim(X) == 1:
         return DOCUMENTS

@@ -29,7 +29,8 @@ class LabelColumn:
         cls, source: Database, selection: Selection, typed: str, clustering: Name
     ) -> "LabelColumn":
         """The column that a user named, if labels could be written to it."""
-        table, found = selection.table, source.find_column(selection.table, typed)
+        table = source.table(selection.table.name.sql)
+        found = source.find_column(table, typed)
         name = found.name if found else readings(typed, folds=source.folds)[0]
         if table.kind != "table":
             raise InputError(f"labels cannot be written to {table.name}: it is a {table.kind}")
@@ -54,7 +55,7 @@ class LabelColumn:
         Rebuilding a table copies the column and loses its mark. Then it is still Shoal's if it
         holds nothing but the labels of the current `result`.
         """
-        table = source.find(self.selection.table.name) or self.selection.table
+        table = source.table(self.selection.table.name.sql)
         column = source.find_column(table, quote(self.name))
         if column is None or source.column_mark(table, column) == self._mark:
             return True

@@ -160,11 +160,13 @@ def read_model(
     return stored
 
 
-def read_vocabulary(catalog: Catalog, token: str) -> "Vocabulary":
+def read_space(catalog: Catalog, token: str) -> Space:
+    """With no shelf."""
     records = list(map(_decode, _bodies(catalog, token, Kind.MODEL, " LIMIT 2")))
     if len(records) < 2:
         raise DamagedPage(Kind.MODEL, None, "is missing")
-    return _vocabulary(records[1])
+    vocabulary = _vocabulary(records[1]) if records[1]["kind"] == "vocabulary" else None
+    return space_from(records[0]["space"], vocabulary=vocabulary)
 
 
 def _vocabulary(record: Record) -> "Vocabulary":

@@ -101,9 +101,17 @@ def encode_rows(rows: Rows) -> bytes:
     return b"".join([header, *(np.ascontiguousarray(column).data for column in columns)])
 
 
+def _shape(body: memoryview) -> tuple[int, int, int]:
+    """Its rows, whether they have weights, and their axes."""
+    count, weighted, axes = _ROWS.unpack_from(body) if len(body) >= _ROWS.size else (0, 0, 0)
+    if not axes or weighted > 1 or len(body) != _ROWS.size + 8 * count * (1 + axes + weighted):
+        raise DamagedPage(Kind.ROWS, None, "is not as long as it says")
+    return count, weighted, axes
+
+
 def decode_rows(body: memoryview) -> Rows:
     """Read-only views of a body."""
-    count, weighted, axes = _ROWS.unpack_from(body)
+    count, weighted, axes = _shape(body)
     words = np.frombuffer(body, "<f8", offset=_ROWS.size)
     points, weights = words[count : count * (1 + axes)], words[count * (1 + axes) :]
     return Rows(
@@ -113,7 +121,9 @@ def decode_rows(body: memoryview) -> Rows:
 
 def decode_pages(bodies: Sequence[memoryview]) -> tuple[Ints, Floats, list[int]]:
     """The ids, points and counts of many small bodies without weights, with no array for each."""
-    counts, _, (axes, *_) = zip(*map(_ROWS.unpack_from, bodies), strict=True)
+    counts, weighted, (axes, *others) = zip(*map(_shape, bodies), strict=True)
+    if any(weighted) or set(others) - {axes}:
+        raise DamagedPage(Kind.ROWS, None, "has rows of another form")
     cuts = [(body, _ROWS.size + 8 * count) for body, count in zip(bodies, counts, strict=True)]
     ids = bytearray().join([body[_ROWS.size : cut] for body, cut in cuts])
     points = bytearray().join([body[cut:] for body, cut in cuts])

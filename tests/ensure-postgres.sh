@@ -1,5 +1,6 @@
 #!/bin/sh
-# Makes sure that PostgreSQL's server programs and SQLite's shell are here, and if it can, PostGIS.
+# Makes sure that PostgreSQL's server programs and SQLite's shell are here; if it can, also
+# PostGIS and Chromium, whose tests are skipped without them.
 set -eu
 
 found() {  # tests/server.py looks in the same places
@@ -9,6 +10,7 @@ found() {  # tests/server.py looks in the same places
 wanted=
 found || wanted="postgresql postgresql-postgis"
 command -v sqlite3 >/dev/null || wanted="$wanted sqlite3"
+command -v chromium >/dev/null || wanted="$wanted chromium"
 
 if [ -n "$wanted" ] && [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
   echo "Installing $wanted."

@@ -176,8 +176,8 @@ def test_stored_models_predict_cut_and_refresh(db, kind, small_pages):
 
 def test_a_set_is_the_same_however_it_is_stored(db):
     spellings = [
-        '["a b", 3, "é"]', '{"a b",3,é}', "a b, 3.0 ,é,,é", '["é", "3", null, "a b"]',
-        '{é,"a b",NULL,3}', "[]", "", None, "{}", "null", "a,b,3,é",
+        '["a b", 3.0, "é"]', '{"a b",3,é}', "a b, 3 ,é,,é", '["é", "3", null, "a b"]',
+        '{é,"a b",NULL,3}', "[]", "", None, "{}", "null", "a b,3.0,é",
     ]  # fmt: skip
     db.table("t", "id integer PRIMARY KEY, s text", enumerate(spellings))
     assert (db.cluster(set="s", eps=0).skipped, db.labels()) == (5, [0] * 5 + [None] * 5 + [-1])
@@ -198,6 +198,8 @@ def test_arrays_and_json_in_postgres(pg):
         pg.cluster(set=column, eps=0.4)
         assert pg.labels() == [0, 0, None, -1]
         shoal.connect(pg.url).clustering("r").drop()
+        with pytest.raises(shoal.InputError, match="--delimiter is for text"):
+            pg.cluster(set=column, delimiter=",")
 
 
 def test_terms():

@@ -9,6 +9,7 @@ import click
 import pytest
 
 from shoal import cli
+from tests import reference
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -48,7 +49,8 @@ def words_of(command):
 
 
 def test_every_command_and_option_is_in_the_manual():
-    manual = "".join(page.read_text() for page in PAGES)
+    assert reference.PAGE.read_text() == reference.text(), "run make reference"
+    manual = "".join(page.read_text() for page in PAGES if page != reference.PAGE)
     assert words_of(cli.shoal) <= set(re.findall(r"[-\w]+", manual))
     assert set(re.findall(r"`(--[-\w]+)", manual)) <= words_of(cli.shoal) | {"--help"}
 
@@ -57,7 +59,7 @@ def test_links_lead_somewhere():
     for page in PAGES:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             headings = re.findall(
-                r"^#+ (.*)", (page.parent / (target or page.name)).read_text(), re.M
+                r"^#+ (.*)", (page.parent / (target or page.name)).read_text(errors="replace"), re.M
             )
             assert not anchor or anchor in [
                 h.lower().replace("`", "").replace(" ", "-") for h in headings

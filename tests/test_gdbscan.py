@@ -61,9 +61,10 @@ def test_shapes_agree_with_brute_force(db, small_pages, near):
         "t", "gdbscan", geometry="g", min_samples=3, name="r", **near
     )
     assert db.labels() == labels
-    if near.get("predicate") != "touches":
-        result.predict("t", into="p")
-        assert db.labels("p") == result.predict(shapes).tolist() == labels
+    result.predict("t", into="p")
+    assert db.labels("p") == result.predict(shapes).tolist()
+    twins = shapely.equals_exact(shapes[:, None], shapes).sum(axis=1) > 1  # these do not touch
+    assert (np.equal(db.labels("p"), labels) | (twins & ("touches" in near.values()))).all()
 
 
 @pytest.mark.parametrize(
@@ -144,6 +145,7 @@ def test_every_format_is_the_same_shape(db):
         ("SRID=3857;POINT (0 0)", {}, "its SRID is 3857, but an earlier row's is 0"),
         ("POINT (10 100)", {"crs": 4326, "eps": "1m"}, "at id = 1: a latitude"),
         ("LINESTRING (0 0, 60 0)", {"crs": 4326, "eps": "1m"}, "may span 40 degrees"),
+        ("LINESTRING (-100 0, 100 0)", {"crs": 4326, "eps": "1m"}, "either way round"),
         ("POINT (0 0)", {"eps": "1m"}, "the shapes have no SRID"),
         ("POINT (0 0)", {"eps": "1m", "crs": 3857}, "has no true unit"),
         ("POINT (0 0)", {"crs": "nowhere"}, "there is no CRS"),
@@ -183,6 +185,22 @@ def test_the_survey_of_wkb_agrees_with_shapely():
     assert (shapely.bounds(shapes) == found.features[found.is_plain, :4]).all()
     assert found.is_plain[4000:4200].all()
     assert (found.features[4200:4203, :4] == shapely.bounds(whole)).all()
+
+
+def test_detailed_shapes_and_the_whole_world():
+    rng, disc = np.random.default_rng(0), shapely.Point(0, 0).buffer(0.8, 200)
+    shapes = np.append(
+        shapely.points(rng.uniform(-1.5, 1.5, (300, 2))),
+        [disc, shapely.Point(2, 0).buffer(1.15, 200)],
+    )
+    for near in ({"eps": 0.06}, {"predicate": "intersects"}):
+        oracle.check_density(shoal.GDBSCAN(**near).fit_predict(shapes), *brute(shapes, **near), 5)
+    world, area = [shapely.box(-180, -90, 180, 90).wkt], 4 * np.pi * oracle.EARTH_RADIUS**2
+    for factor, label in ((0.9999, 0), (1.0001, -1)):
+        fitted = shoal.GDBSCAN(
+            predicate="intersects", crs=4326, area=True, min_weight=area * factor
+        )
+        assert fitted.fit_predict(world).tolist() == [label]
 
 
 def test_a_unit_in_a_projected_crs(lite):

@@ -24,12 +24,16 @@ class OwnPredicate(BoxedRuler):
     placed: slice  # the axes that the ball is on
     features: int
     predicate: Callable[[Any, Any], Any]
+    is_predicting: bool  # then an equal row stands for the row itself
 
     def test(self, points: Floats, others: Floats, *, measures: bool) -> Floats:
         found = np.zeros(len(points))
         if self.ball is not None:
             found = totals_between(self.ball, points[:, self.placed], others[:, self.placed])
-        asked = np.flatnonzero((found < math.inf) & (points[:, -1] != others[:, -1]))
+        same = slice(-1 if self.is_predicting else None)
+        asked = np.flatnonzero(
+            (found < math.inf) & (points[:, same] != others[:, same]).any(axis=1)
+        )
         rows = (each[asked, -1 - self.features : -1] for each in (points, others))
         found[asked[~np.fromiter(map(self.predicate, *rows), bool)]] = math.inf
         return found

@@ -83,7 +83,14 @@ class ShapeSpace(Space):
         )  # fmt: skip
         predicate = function_named(predicate) if is_own else predicate
         ruler = ShapeRuler(
-            self.grouped, window, gates, self.shelf, self.on_globe, within, predicate
+            self.grouped,
+            window,
+            gates,
+            self.shelf,
+            self.on_globe,
+            within,
+            predicate,
+            "is_predicting" in self.options,
         )
         return Density(ball(2, reach), need, self.grouped, window, ruler)
 

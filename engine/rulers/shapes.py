@@ -8,7 +8,6 @@ sphere. A shape's longitudes run on past 180 if it crosses that meridian.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -28,6 +27,7 @@ FEATURES = 13
 vertex on each of those sides; a hash; and its handle. A point ends with all but the centre."""
 
 _LOADED_BYTES = 2 << 20
+_PREPARED_BYTES = 4096  # a shape with more is indexed
 _RECENTRED = 0.02  # radians; a pair that is larger is drawn again, around its nearest points
 _OWN = slice(-11, None)
 
@@ -41,6 +41,7 @@ class ShapeRuler(BoxedRuler):
     on_globe: bool
     eps: float | None  # in metres on the globe
     predicate: str | Callable[[Any, Any], Any] | None
+    is_predicting: bool  # then an equal shape stands for the row itself
 
     def __post_init__(self) -> None:
         is_reflexive = self.predicate in (None, "intersects")
@@ -60,27 +61,39 @@ class ShapeRuler(BoxedRuler):
         own, theirs = points[:, _OWN], others[:, _OWN]
         differing = (own[:, :-HANDLE] != theirs[:, :-HANDLE]).argmax(axis=1)
         swaps = (own > theirs)[np.arange(len(own)), differing][:, None]
-        own, theirs, found = np.where(swaps, theirs, own), np.where(swaps, own, theirs), []
-        batches = np.diff((own[:, -1] + theirs[:, -1]).cumsum() // _LOADED_BYTES, prepend=-1)
-        for start, end in pairwise([*np.flatnonzero(batches).tolist(), len(own)]):
-            found.append(self._tested(own[start:end], theirs[start:end], measures=measures))
-        return np.where(own[:, -2] == theirs[:, -2], 0, np.concatenate(found))
+        own, theirs = np.where(swaps, theirs, own), np.where(swaps, own, theirs)
+        larger = np.where(own[:, -1] < theirs[:, -1], theirs[:, -2], own[:, -2])
+        order, found = larger.argsort(kind="stable"), np.empty(len(own))
+        sizes = np.sort([own[order, -1], theirs[order, -1]], axis=0)
+        if not (self.on_globe and self.eps is not None):  # where each pair is drawn afresh
+            sizes[1] *= np.diff(larger[order], prepend=-1) > 0
+        edges = np.flatnonzero(np.diff(sizes.sum(axis=0).cumsum() // _LOADED_BYTES)) + 1
+        for some in np.split(order, edges):
+            found[some] = self._tested(own[some], theirs[some])
+        same = slice(-HANDLE) if self.is_predicting else slice(-HANDLE, None)
+        return np.where((own[:, same] == theirs[:, same]).all(axis=1), 0, found)
 
-    def _tested(self, own: Floats, theirs: Floats, *, measures: bool) -> Floats:
+    def _tested(self, own: Floats, theirs: Floats) -> Floats:
         a, b = np.split(load(self.shelf, np.concatenate([own, theirs])), 2)
-        found = np.zeros(len(a))
+        found, is_second = np.zeros(len(a)), own[:, -1] < theirs[:, -1]
+        larger, lesser = np.where(is_second, b, a), np.where(is_second, a, b)
+        is_detailed = np.maximum(own[:, -1], theirs[:, -1]) > _PREPARED_BYTES
+        shapely.prepare(larger[is_detailed])
         if self.eps is not None and self.on_globe:
             found = _on_globe(a, b, own[:, :4], theirs[:, :4])
             found[found > self.eps * (1 + 1e-12) + 1e-8] = math.inf
         elif self.eps is not None:
-            found = shapely.distance(a, b)
+            some, is_open = np.flatnonzero(is_detailed), ~is_detailed
+            some = some[~shapely.intersects(larger[some], lesser[some])]
+            is_open[some] = shapely.dwithin(larger[some], lesser[some], self.eps * (1 + 1e-9))
+            found[some], found[is_open] = math.inf, shapely.distance(a[is_open], b[is_open])
             found[found > self.eps] = math.inf
         if callable(self.predicate):
             near = np.flatnonzero(found < math.inf)
             found[near[~np.fromiter(map(self.predicate, a[near], b[near]), bool)]] = math.inf
         elif self.predicate is not None:
             holds = getattr(shapely, self.predicate)
-            is_near = holds(a, b)
+            is_near = holds(larger, lesser)
             for turn in (-360, 360) if self.on_globe else ():
                 meet = (theirs[:, 0] + turn <= own[:, 2]) & (theirs[:, 2] + turn >= own[:, 0])
                 moved = shapely.transform(b[meet], lambda xy, turn=turn: xy + np.array([turn, 0]))
@@ -131,15 +144,10 @@ def _unit(vectors: Floats) -> Floats:
 
 
 def areas(shapes: Array, *, on_globe: bool) -> Floats:
-    """On the globe in square metres, by Lambert's equal-area projection around each shape."""
-    if not on_globe:
-        return np.asarray(shapely.area(shapes))
-    shapes, boxes = shapely.segmentize(shapes, 0.5), shapely.bounds(shapes)
-    degrees, owners = shapely.get_coordinates(shapes, return_index=True)
-    middle = np.radians((boxes[:, :2] + boxes[:, 2:]) / 2)[owners]
-    turn, latitude = np.radians(degrees[:, 0]) - middle[:, 0], np.radians(degrees[:, 1])
-    sine, cosine, across = np.sin(middle[:, 1]), np.cos(middle[:, 1]), np.cos(latitude)
-    height = sine * np.sin(latitude) + cosine * across * np.cos(turn)
-    flat = [across * np.sin(turn), cosine * np.sin(latitude) - sine * across * np.cos(turn)]
-    drawn = np.column_stack(flat) * (EARTH_RADIUS * np.sqrt(2 / (1 + height)))[:, None]
-    return np.asarray(shapely.area(shapely.set_coordinates(shapes, drawn)))
+    """On the globe in square metres, by Lambert's cylindrical projection, which keeps them."""
+    if on_globe:
+        shapes = shapely.segmentize(shapes, 0.1)
+        radians = np.radians(shapely.get_coordinates(shapes))
+        radians[:, 1] = np.sin(radians[:, 1])
+        shapes = shapely.set_coordinates(shapes, radians * EARTH_RADIUS)
+    return np.asarray(shapely.area(shapes))

@@ -195,6 +195,13 @@ class PredicateSpace(Space):
         window = Window(boxed, boxed, gates.slacks(len(boxed)), reach * (1 + 1e-9))
         function: Any = function_named(self.options["predicate"])
         ruler = OwnPredicate(
-            self.grouped, window, gates, ball, slice(first, axes), self.features, function
+            self.grouped,
+            window,
+            gates,
+            ball,
+            slice(first, axes),
+            self.features,
+            function,
+            "is_predicting" in self.options,
         )
         return Density(self.ball(eps or 0.0), need, self.grouped, window, ruler)

@@ -25,6 +25,7 @@ JACCARD, COSINE, MATCHING = range(3)
 
 _SLACK = 1e-6
 _GRAIN = 1024
+_SCAN_COST = 5  # of a step of a scan, in those of checking a candidate
 _DIGITS = 1e13  # of a cosine distance, so that equal directions are at exactly 0
 
 
@@ -134,6 +135,13 @@ class SparseRuler(Ruler):
             others.indexes[likeness] = _Prefixes(starts, rows[order], masses[order])
         rows, numbers, masses = self._prefixes(items, own, likeness)
         probes = _Prefixes(np.searchsorted(rows, np.arange(len(own.starts))), numbers, masses)
+
+        listed, count = np.diff(others.indexes[likeness].starts)[numbers].sum(), len(among.points)
+        checked = min(listed, len(asking.points) * count) * len(theirs.tokens) / count
+        shared = np.bincount(theirs.tokens + 1, minlength=tokens + 1)[own.tokens + 1].sum()
+        if checked > _SCAN_COST * (shared + len(asking.points) * count):  # as with long documents
+            super().search(asking, among, question)
+            return
 
         def run(first: int, last: int) -> None:
             _search(

@@ -12,7 +12,7 @@ from shoal.engine.features import Space
 from shoal.engine.method import Method
 from shoal.engine.models import Model
 from shoal.engine.nearest import Lookup
-from shoal.engine.rulers.things import BLOCK, Ruler
+from shoal.engine.rulers.things import BLOCK, BLOCK_BYTES, Loaded, Ruler
 from shoal.engine.slabs import Slab, Slabs
 from shoal.engine.tree_models import Merges
 from shoal.engine.workspace import Workspace
@@ -35,12 +35,17 @@ class Numbered(Space):
 def numbered(ruler: Ruler, slab: Slab, workspace: Workspace | None = None) -> tuple[Numbered, Slab]:
     """The rows as numbers, and the space that measures those."""
     table, blocks = np.empty((len(slab), len(slab))), ruler.blocks(slab.points)
+    is_light = len(slab) * ruler.bytes_per_row <= BLOCK_BYTES
+
+    def items(block: Loaded) -> Any:
+        return block.items if is_light else ruler.load(slab.points[block.rows])
 
     def fill(at: int) -> None:
-        for other in blocks[: at + 1]:
-            block = ruler.measure(blocks[at].items, other.items)
-            block = np.tril(block, -1) + np.tril(block, -1).T if other is blocks[at] else block
-            table[blocks[at].rows, other.rows], table[other.rows, blocks[at].rows] = block, block.T
+        own, loaded = blocks[at], items(blocks[at])
+        for other in blocks[at:]:
+            block = ruler.measure(items(other), loaded)
+            block = np.tril(block, -1) + np.tril(block, -1).T if other is own else block
+            table[other.rows, own.rows], table[own.rows, other.rows] = block, block.T
 
     list((workspace.map if workspace else map)(fill, range(len(blocks))))
     return Numbered(1, table=table), replace(

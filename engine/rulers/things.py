@@ -13,6 +13,7 @@ from shoal.engine.rulers.questions import COUNT, LINK, NEAREST, Question, answer
 from shoal.engine.workspace import Workspace
 
 BLOCK = 512  # rows on each side of a block of distances
+BLOCK_BYTES = 32 << 20
 
 _NO_INTS = np.empty(0, np.int64)
 
@@ -23,6 +24,10 @@ class Ruler:
     grouped: bool
     handle = 0  # columns at the end of a point that do not tell rows apart
     bytes_per_row = 0  # that items take, roughly
+
+    @property
+    def block(self) -> int:
+        return max(1, min(BLOCK, BLOCK_BYTES // max(self.bytes_per_row, 1)))
 
     def load(self, points: Floats) -> Any:
         return points
@@ -38,16 +43,16 @@ class Ruler:
     def between(self, points: Floats, others: Floats) -> Floats:
         """[point, other], for rows of one group."""
         found = np.empty((len(points), len(others)))
-        for at in range(0, len(others), BLOCK):
-            loaded = self.load(others[at : at + BLOCK])
-            for start in range(0, len(points), BLOCK):
-                block = self.measure(self.load(points[start : start + BLOCK]), loaded)
-                found[start : start + BLOCK, at : at + BLOCK] = block
+        for at in range(0, len(others), self.block):
+            loaded = self.load(others[at : at + self.block])
+            for start in range(0, len(points), self.block):
+                block = self.measure(self.load(points[start : start + self.block]), loaded)
+                found[start : start + self.block, at : at + self.block] = block
         return found
 
     def blocks(self, points: Floats) -> list["Loaded"]:
-        starts = range(0, len(points), BLOCK)
-        return [Loaded(self, start, points[start : start + BLOCK]) for start in starts]
+        starts = range(0, len(points), self.block)
+        return [Loaded(self, start, points[start : start + self.block]) for start in starts]
 
     def search(self, asking: "Things", among: "Things", question: Question) -> None:
         others, eps = self.blocks(among.points), question.ball.radius

@@ -19,6 +19,7 @@ _WKB, _WKT, _GEOJSON, _READY = range(4)
 _PARSERS = {_WKB: shapely.from_wkb, _WKT: shapely.from_wkt, _GEOJSON: shapely.from_geojson}
 _HEX = re.compile(r"(?:\\x)?((?:0[01]|4750)[0-9a-fA-F]+)")
 _EWKT = re.compile(r"SRID=(\d{1,9})\s*;", re.IGNORECASE)
+_NO_GEOMETRY = re.compile(r'"geometry"\s*:\s*null')
 _SKEWED = re.compile(r"^(?!Transverse|.*Oblique).*Mercator|Equidistant Cylindrical")
 
 
@@ -37,6 +38,7 @@ def parse(column: str, values: list[Any], numbers: Ints) -> tuple[Array, Ints, M
             (shapes[row],), is_mended[row] = _parsed(parser, texts[row : row + 1], "fix"), True
             if shapes[row] is None:
                 problem = "it is no point, line or polygon in WKB, WKT, GeoJSON or GeoPackage form"
+                problem += "; convert any other form in a view"
                 raise BadValue(column, int(numbers[row]), values[row], problem)
     return shapes, np.maximum(srids, shapely.get_srid(shapes)).clip(0), is_mended
 
@@ -62,7 +64,7 @@ def _unwrapped(value: Any) -> tuple[int, Any, int]:
             return _WKB, value, 0
         value = value.decode(errors="replace")
     text = json.dumps(value) if isinstance(value, dict) else str(value).strip()
-    if text in ("", "null"):
+    if text in ("", "null") or (text[0] == "{" and _NO_GEOMETRY.search(text)):
         return _READY, None, 0
     if (digits := _HEX.fullmatch(text)) and not len(digits[1]) % 2:
         return _unwrapped(bytes.fromhex(digits[1]))

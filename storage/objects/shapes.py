@@ -71,7 +71,12 @@ class ShapeReader(ObjectReader):
         is_valid = np.empty(len(rows), bool)
         self._workspace.split(_check_valid, len(rows), _GRAIN, shapes[rows], is_valid)
         for row in rows[is_moved].tolist():
-            shapes[row] = _unwrapped(shapes[row], boxes[row, 0], boxes[row, 2])
+            if (shape := _unwrapped(shapes[row], boxes[row, 0], boxes[row, 2])) is None:
+                problem = (
+                    "it could go either way round the globe; add vertices along its long edges"
+                )
+                raise BadValue(self.column, row, shapes[row].wkt, problem)
+            shapes[row] = shape
         doubtful = rows[is_moved | ~is_valid]
         invalid = doubtful[~shapely.is_valid(shapes[doubtful])]
         shapes[invalid] = shapely.make_valid(shapes[invalid])
@@ -133,10 +138,16 @@ def _are_wrapped(boxes: Floats, refuse: Any) -> Mask:
 
 
 def _unwrapped(shape: Any, west: float, east: float) -> Any:
-    """Each edge takes the short way round, and the shape begins from -180 to 180."""
+    """Each edge takes the short way round, and the shape begins from -180 to 180.
+
+    None if that way is itself long, and so may not be what was meant.
+    """
     degrees = shapely.get_coordinates(shape)
     turned = degrees[:, 0] + 360 * (degrees[:, 0] < west + 180)
     if 0 < np.ptp(turned) <= 180 < east - west:
+        parts = shapely.bounds(shapely.get_parts(shape))
+        if np.ptp(turned) > 90 and (parts[:, 2] - parts[:, 0] > 180).any():
+            return None
         degrees[:, 0] = turned
     degrees[:, 0] -= 360 * (degrees[:, 0].min() >= 180)
     return shapely.set_coordinates(shapely.force_2d(shape), degrees)

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import math
 import unicodedata
 from collections.abc import Callable
 from functools import cached_property
@@ -17,7 +16,6 @@ from shoal.engine.arrays import Floats, Ints
 from shoal.engine.errors import BadValue
 from shoal.engine.rulers.spaces import SPARSE_FEATURES, sparse_features
 from shoal.engine.rulers.sparse import TOKEN
-from shoal.storage.categories import code_of_value
 from shoal.storage.objects import ObjectReader
 from shoal.storage.tables import is_absent
 
@@ -77,6 +75,11 @@ class _TokenReader(ObjectReader):
             raise BadValue(self.column, row, values[row], "a set cannot be nested") from None
         return self._features(sizes, tokens, np.ones(len(tokens)), self._damping)
 
+    def words(self, value: Any) -> list[str]:
+        """The distinct members or terms of a value that was read, as people know them."""
+        items = () if is_absent(value) else self._items(value)
+        return list(dict.fromkeys(str(item).strip() for item in items if self._tokens[item]))
+
     def read_matrix(self, starts: Ints, columns: Ints, weights: Floats) -> Floats:
         """Compressed sparse rows, whose weights are taken as they are unless damping is named."""
         if not np.isfinite(weights).all() or (self.form.damping and (weights < 0).any()):
@@ -126,13 +129,16 @@ class TextReader(_TokenReader):
 
 
 class SetReader(_TokenReader):
-    """Members are equal as categories are: 3, 3.0 and "3" are one, and NULL and blanks are none."""
+    """Members are equal as text: the number 3.0 is "3", and NULL and blanks are none."""
 
     @cached_property
     def _tokens(self) -> _Tokens:
         def token_of(member: Any) -> int:
-            code = code_of_value(member.strip() if isinstance(member, str) else member)
-            return _NO_TOKEN if math.isnan(code) else term_token(repr(code))
+            is_whole = isinstance(member, bool) or (
+                isinstance(member, float) and member.is_integer()
+            )
+            text = "" if is_absent(member) else str(int(member) if is_whole else member).strip()
+            return term_token(text) if text else _NO_TOKEN
 
         return _Tokens(token_of)
 
@@ -156,7 +162,11 @@ class SetReader(_TokenReader):
         if text[:1] + text[-1:] == "{}":  # as PostgreSQL prints an array
             if _NOT_FLAT.match(text):
                 raise ValueError("a set must be a flat array, and not nested or a JSON object")
-            members = next(csv.reader([text[1:-1]], escapechar="\\", skipinitialspace=True))
+            members = next(
+                csv.reader(
+                    [" ".join(text[1:-1].splitlines())], escapechar="\\", skipinitialspace=True
+                )
+            )
             return [member for member in members if member != "NULL"]
         return () if text == "null" else text.split(",")
 

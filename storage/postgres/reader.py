@@ -15,6 +15,7 @@ import psycopg
 from psycopg import pq
 from psycopg.postgres import types as builtin
 
+from shoal.engine.errors import InputError
 from shoal.engine.workspace import Workspace
 from shoal.storage.names import quote
 from shoal.storage.postgres import wire
@@ -52,7 +53,11 @@ class Reader:
         self._objects = self._numeric[0] if selection.form else None
         for place, column in enumerate(self._numeric):
             name = quote(column.name)
-            if self._objects and not place:
+            if selection.form and not place:
+                if selection.form.delimiter and (column.element or "json" in column.base):
+                    raise InputError(
+                        f"--delimiter is for text, and {column.name!r} is {column.type}"
+                    )
                 self._fields.append(_Field(column.as_object(name), _TEXT.oid, -1))
             elif column in self._texts:
                 sql = column.as_text(name) if column in maybe else column.as_numbers(name)
