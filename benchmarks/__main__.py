@@ -10,6 +10,7 @@ from benchmarks import (
     object_runs,
     partition_runs,
     quality,
+    scale_runs,
 )
 from benchmarks.bench import Bench, print_header
 
@@ -21,6 +22,7 @@ SECTIONS = {
         dbscan_runs.commands,
         dbscan_runs.groups,
         dbscan_runs.start,
+        dbscan_runs.reports,
         index_runs.indexes,
         index_runs.capture,
         partition_runs.kmeans,
@@ -40,6 +42,8 @@ SECTIONS = {
         object_runs.polygons,
         object_runs.distances,
         object_runs.clique,
+        scale_runs.hundred_million,
+        scale_runs.kills,
     )
 }
 
