@@ -40,7 +40,11 @@ class Density:
     def bytes_per_row(self, axes: int) -> int:
         """The most memory that a task needs for each row of its tile, halo included."""
         may_project = axes >= _LEAST_PROJECTED_AXES and type(self.ball.metric) is Euclidean
-        return (72 if may_project else 44) * axes + 120 + (self.ruler.bytes_per_row if self.ruler else 0)
+        return (
+            (72 if may_project else 44) * axes
+            + 120
+            + (self.ruler.bytes_per_row if self.ruler else 0)
+        )
 
     def index(self, workspace: Workspace, rows: Rows, points: Floats) -> Any:
         """`Neighbours` of points that lie among these rows, ready to meet any near them."""

@@ -67,7 +67,9 @@ def make_plan(home: Home, job: Job, *, overwrite: bool) -> Plan:
         store.check_writable(name, catalog.own_name(""))
         views.in_the_way(catalog, name, job.algorithm.has_tree, overwrite=overwrite)
         for table in profile_tables(catalog, name) if has_profiles(job.options) else ():
-            table.existing(overwrite=overwrite)
+            found = table.existing(overwrite=overwrite)
+            if found and found.name == selection.table.name and home.store is None:
+                raise InputError(f"profiles would replace the source, {found.name}; choose a name")
         dialect = store.dialect if home.store else None
         plan = Plan(job, name, selection, logged, dialect, catalog.entry(name))
         plan.index = matching_index(catalog, plan, home)

@@ -76,7 +76,7 @@ def profiles_of(sample: Sample, sizes: dict[int, int]) -> list[Profile]:
     return found
 
 
-def keep(workspace: Workspace, home: Home, entry: Entry) -> None:
+def keep(workspace: Workspace, home: Home, entry: Entry, *, overwrite: bool) -> None:
     """Fill the tables, which publishing has emptied."""
     job = job_of(entry)
     with home.catalog(writes=False) as catalog:
@@ -108,7 +108,7 @@ def keep(workspace: Workspace, home: Home, entry: Entry) -> None:
                     batches: Any = [list(map(list, zip(*rows, strict=True)))] if rows else []
                     catalog.database.load(workspace, name, columns, batches, key=0)
 
-                table.write(columns, load, overwrite=True)
+                table.write(columns, load, overwrite)
 
 
 def _column(name: str) -> Column:

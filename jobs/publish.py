@@ -127,7 +127,7 @@ class Publisher:
             elif from_run is not None:
                 with after_publishing(column), self.home.source.open() as source:
                     entry.facts["written"] = from_run(source, column)
-        keep_profiles(self.home, entry, self.workspace)
+        keep_profiles(self.home, entry, self.workspace, overwrite=self.overwrite)
         entry.facts["seconds"] = self._seconds
         for warning in entry.facts["warnings"]:
             logging.getLogger("shoal").warning("%s", warning)

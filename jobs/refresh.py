@@ -71,12 +71,14 @@ def finish(home: Home, typed: str, resources: dict[str, Any], progress: Progress
     return entry
 
 
-def keep_profiles(home: Home, entry: Entry, workspace: Workspace) -> None:
+def keep_profiles(
+    home: Home, entry: Entry, workspace: Workspace, *, overwrite: bool = False
+) -> None:
     """After publishing, if the definition asks for them."""
     if has_profiles(entry.definition["options"]):
         from shoal.jobs import profiling
 
-        profiling.keep(workspace, home, entry)
+        profiling.keep(workspace, home, entry, overwrite=overwrite)
 
 
 def watch(home: Home, typed: str, options: dict[str, Any], progress: Progress | None) -> Entry:

@@ -116,3 +116,15 @@ def test_frames_and_the_notebook_display(db):
     assert "<td>&lt;x&gt;_centre</td>" in result._repr_html_()
     with pytest.raises(shoal.InputError, match="has no 'tree'"):
         result.to_pandas("tree")
+
+
+def test_profiles_never_replace_a_table_of_the_users(db):
+    db.points([0, 1, 5], "q_rules")
+    with pytest.raises(shoal.InputError, match="would replace the source"):
+        db.cluster("q_rules", name="q", profile=True, overwrite=True)
+    result = db.cluster("q_rules", profile=True).watch()
+    db.sql("DROP TABLE r_rules", "CREATE TABLE r_rules AS SELECT 7 AS mine")
+    with pytest.raises(shoal.InputError, match="Shoal did not create it"):
+        result.refresh()
+    result.drop()
+    assert db.sql("SELECT * FROM r_rules") == [(7,)]
