@@ -81,7 +81,7 @@ def clique(task: Task, asked: "CLIQUE") -> Labels:
                     slab.numbers, code_of(np.where(own < 0, NOISE, sets + own)), _none(slab)
                 )
                 members.extend([pairs + np.array([sets, clusters])])
-                sets += own.max() + 1
+                sets += int(own.max()) + 1
             parts = clusters + np.arange(len(model))
             models.fitted.append(Fitted(group, model, parts, rows.rows, 0, {}))
             clusters, sampled = clusters + len(model), sampled + counted.rows

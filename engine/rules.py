@@ -33,7 +33,7 @@ def rule_for(
     """None if no condition tells the cluster from the rest."""
     is_inside, meets = np.zeros(len(weights), bool), np.ones(len(weights), bool)
     is_inside[rows], size = True, weights[rows].sum()
-    texts, best, left = [], 2 * size / (size + weights.sum()), ranked[:_TRIED_ATTRIBUTES]
+    texts, best, left = [], float(2 * size / (size + weights.sum())), ranked[:_TRIED_ATTRIBUTES]
     for _ in range(_MOST_CONDITIONS):
         sides = [
             _thinned(np.flatnonzero(meets & side), weights) for side in (is_inside, ~is_inside)
@@ -46,7 +46,7 @@ def rule_for(
         score = 2 * (weights @ (meets & holds & is_inside)) / (weights @ (meets & holds) + size)
         if score < best + _LEAST_GAIN:
             break
-        best = score
+        best = float(score)
         texts.append(text)
         meets &= holds
         left = [each for each in left if each[0] is not attribute or attribute.kind == "term"]
@@ -72,7 +72,7 @@ def _offers(
         ]
         for chosen in choices:
             hits, misses = (w @ np.any([masks[at][r] for at in chosen], axis=0) for r, w in sides)
-            yield 2 * hits / (hits + misses + size), attribute, [values[at] for at in chosen]
+            yield float(2 * hits / (hits + misses + size)), attribute, [values[at] for at in chosen]
         return
     own = attribute.values[sides[0][0]]
     if not len(own := np.sort(own[~np.isnan(own)])):

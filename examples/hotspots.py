@@ -22,8 +22,9 @@ else:
     dates = (np.datetime64("2024-01-01") + days).astype(str)
     events = pd.DataFrame({"date": dates, "lon": places[:, 0] - 95.4, "lat": places[:, 1] + 29.7})
 
-db = sqlite3.connect("hotspots.db", isolation_level=None)
+db = sqlite3.connect("hotspots.db")
 events.to_sql("feed", db, if_exists="replace", index=False)
+db.isolation_level = None  # from here on, each statement commits
 days = sorted(events["date"].unique())[:45]
 db.execute("CREATE TABLE IF NOT EXISTS recent (id INTEGER PRIMARY KEY, date, lon REAL, lat REAL)")
 db.execute("DELETE FROM recent")

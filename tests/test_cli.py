@@ -199,7 +199,8 @@ def test_only_what_is_needed_is_imported(lite, code, heavy):
 
 def test_the_demo_and_the_commands_it_suggests(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    out = command("demo").out
+    out, _, page = command("demo").out.partition("\nOpen the report: ")
+    assert page == (tmp_path / "demo.html").as_uri() + "\n"
     assert all(word in out for word in ("Tokyo", "São Paulo", "GeoNames", "CC BY 4.0"))
     for line in out.partition("Try next:\n")[2].splitlines():
         words = shlex.split(line)

@@ -182,5 +182,5 @@ def test_in_a_pipeline_and_before_a_fit():
     assert pipeline.score(X) == pytest.approx(-pipeline[-1].inertia_)
     with pytest.raises(ValueError, match="not fitted"):
         shoal.KMeans().predict(X)
-    with pytest.raises(ValueError, match="X has 2 features, but the model has 3"):
+    with pytest.raises(ValueError, match="X has 2 features, but KMeans is expecting 3"):
         pipeline[-1].predict(X[:, :2])

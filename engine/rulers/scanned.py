@@ -6,6 +6,7 @@ half as much again for the spanning tree, which is merged from those of the bloc
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -95,7 +96,8 @@ class _Nearest:
             start, self._step = start + self._step, min(2 * self._step, BLOCK)
 
     def _keep(self, more: tuple[Ints, Floats, Ints], need: int) -> None:
-        rows, distances, weights = map(np.concatenate, zip(self._held, more, strict=True))
+        both: list[Any] = list(map(np.concatenate, zip(self._held, more, strict=True)))
+        rows, distances, weights = both
         order = np.lexsort([distances, rows])
         order = order[weights[order] > 0]
         rows, distances, weights = rows[order], distances[order], weights[order]

@@ -165,7 +165,7 @@ def sparse_features(shelf: Shelf, entries: Array, counts: Ints) -> Floats:
     words = np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, rows)), "<u8").reshape(-1, 2)
     features = np.column_stack([counts, words >> 12, shelf.put(data, counts * TOKEN.itemsize)])
     features[counts == 0] = np.nan
-    return features
+    return np.asarray(features, float)
 
 
 @dataclass(frozen=True)
