@@ -34,3 +34,13 @@ def spans(starts: Ints, ends: Ints) -> Ints:
     """The numbers of several ranges, one after another."""
     sizes = ends - starts
     return np.asarray(np.arange(sizes.sum()) + (starts - sizes.cumsum() + sizes).repeat(sizes))
+
+
+def signed_log(values: Floats) -> Floats:
+    """What --log takes: ln(1 + |x|), keeping the sign."""
+    return np.asarray(np.copysign(np.log1p(np.abs(values)), values))
+
+
+def signed_exp(logs: Floats) -> Floats:
+    """The inverse of `signed_log`."""
+    return np.asarray(np.copysign(np.expm1(np.abs(logs)), logs))

@@ -14,7 +14,7 @@ import numpy as np
 
 from shoal.engine import statistics
 from shoal.engine.access import Rows, Window
-from shoal.engine.arrays import Floats, Ints, Mask
+from shoal.engine.arrays import Floats, Ints, Mask, signed_exp, signed_log
 from shoal.engine.blocks import Block
 from shoal.engine.declaration import GREAT_CIRCLE
 from shoal.engine.density import Density
@@ -228,7 +228,7 @@ class Space:
             return degrees_of(points) if self.on_globe else points
         values: Floats = points * np.array(self.fit.scale or 1.0) + np.array(self.fit.shift or 0.0)
         logs = values[:, self.logged]
-        values[:, self.logged] = np.copysign(np.expm1(np.abs(logs)), logs)
+        values[:, self.logged] = signed_exp(logs)
         return values
 
     def fitted(self, blocks: Iterable[Block], scale: str, missing: str | None) -> Self:
@@ -272,7 +272,7 @@ class Space:
         values = self.filled(values)
         if self.logged:
             values, columns = values.copy(), np.ascontiguousarray(values[:, self.logged])
-            values[:, self.logged] = np.copysign(np.log1p(np.abs(columns)), columns)
+            values[:, self.logged] = signed_log(columns)
         if self.fit.shift is not None:
             with np.errstate(over="ignore"):
                 values = (values - self.fit.shift) / np.array(self.fit.scale) + 0.0

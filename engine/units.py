@@ -13,7 +13,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from shoal.engine.access import bounds
-from shoal.engine.arrays import Array, Floats, Ints
+from shoal.engine.arrays import Array, Floats, Ints, signed_exp, signed_log
 from shoal.engine.disjoint_set import flatten, unite
 from shoal.engine.jit import inline, kernel
 from shoal.engine.lottery import mixed
@@ -35,9 +35,9 @@ def grid(rows: Slabs, logged: Iterable[int], intervals: int) -> Floats:
     corners = np.concatenate(list(rows.map(lambda _, slab: np.array(bounds(slab.points)))))
     low, high, logs = corners.min(axis=0), corners.max(axis=0), list(logged)
     ends = np.column_stack([low, high])
-    ends[logs] = np.copysign(np.log1p(np.abs(ends[logs])), ends[logs])
+    ends[logs] = signed_log(ends[logs])
     edges = ends[:, :1] + np.diff(ends) * np.arange(intervals + 1) / intervals
-    edges[logs] = np.copysign(np.expm1(np.abs(edges[logs])), edges[logs])
+    edges[logs] = signed_exp(edges[logs])
     edges[low == high] = np.nan
     for axis in np.flatnonzero(low < high).tolist():
         own, least, most = edges[axis].tolist(), float(low[axis]), float(high[axis])

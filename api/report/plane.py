@@ -12,7 +12,7 @@ from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.colors import to_rgb
 from matplotlib.patheffects import withStroke
 
-from shoal.engine.arrays import Floats, Ints
+from shoal.engine.arrays import Floats, Ints, signed_exp, signed_log
 from shoal.engine.declaration import SHAPES
 from shoal.engine.features import degrees_of
 from shoal.engine.labels import NOISE
@@ -95,9 +95,7 @@ class Plane:
         return centre, widest, np.append(variances[::-1], 0)[:2] / ((gaps**2).sum() or 1)
 
     def _stretched(self, spots: Floats) -> Floats:
-        spots[:, self.logged] = np.copysign(
-            np.log1p(np.abs(spots[:, self.logged])), spots[:, self.logged]
-        )
+        spots[:, self.logged] = signed_log(spots[:, self.logged])
         return spots
 
     def frame(self, title: str, caption: str) -> Any:
@@ -290,10 +288,10 @@ def _name(axes: Any, plane: Plane, layers: dict[int, Ints]) -> None:
 def _log_ticks(axis: Any, low: float, high: float) -> None:
     powers = np.outer(10.0 ** np.arange(150), (1,) if high - low > 6 else (1, 2, 5)).ravel()
     values = np.concatenate([-powers[::-1], [0], powers])
-    places = np.copysign(np.log1p(np.abs(values)), values)
+    places = signed_log(values)
     shown = np.flatnonzero((places >= low) & (places <= high))
     shown = shown[:: 1 + len(shown) // 10]
     if len(shown) < 2:
         places = np.linspace(low, high, 5)
-        values, shown = np.copysign(np.expm1(np.abs(places)), places), np.arange(5)
+        values, shown = signed_exp(places), np.arange(5)
     axis.set_ticks(places[shown], [f"{float(f'{value:.4g}'):,.10g}" for value in values[shown]])

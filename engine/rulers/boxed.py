@@ -49,8 +49,8 @@ class BoxedRuler(Ruler):
     def vertices(self, points: Floats) -> Floats:
         return np.empty((len(points), 0, 0))
 
-    def test(self, points: Floats, others: Floats, *, measures: bool) -> Floats:
-        """For each pair, infinity unless they are neighbours; else the distance, if asked."""
+    def test(self, points: Floats, others: Floats) -> Floats:
+        """For each pair, infinity unless they are neighbours; else their distance."""
         raise NotImplementedError
 
     def arranged(self, points: Floats) -> Ints:
@@ -93,8 +93,8 @@ class BoxedRuler(Ruler):
         wanted = np.empty(len(rows), bool)
         questions.mark_wanted(question, rows, others, wanted)
         if wanted.any():
-            rows, others, measures = rows[wanted], others[wanted], question.kind == NEAREST
-            found = self.test(points[rows], question.points[others], measures=measures)
+            rows, others = rows[wanted], others[wanted]
+            found = self.test(points[rows], question.points[others])
             near = found < math.inf
             questions.answer_pairs(question, rows[near], others[near], found[near])
 

@@ -26,7 +26,7 @@ class OwnPredicate(BoxedRuler):
     predicate: Callable[[Any, Any], Any]
     is_predicting: bool  # then an equal row stands for the row itself
 
-    def test(self, points: Floats, others: Floats, *, measures: bool) -> Floats:
+    def test(self, points: Floats, others: Floats) -> Floats:
         found = np.zeros(len(points))
         if self.ball is not None:
             found = totals_between(self.ball, points[:, self.placed], others[:, self.placed])

@@ -56,7 +56,7 @@ class ShapeRuler(BoxedRuler):
         vertices = points[:, _OWN].take([0, 4, 5, 1, 2, 6, 7, 3], axis=1).reshape(-1, 2)
         return (unit_vectors(vertices) if self.on_globe else vertices).reshape(len(points), 4, -1)
 
-    def test(self, points: Floats, others: Floats, *, measures: bool) -> Floats:
+    def test(self, points: Floats, others: Floats) -> Floats:
         """The lesser shape of a pair comes first, so that either side gets the same answer."""
         own, theirs = points[:, _OWN], others[:, _OWN]
         differing = (own[:, :-HANDLE] != theirs[:, :-HANDLE]).argmax(axis=1)
