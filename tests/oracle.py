@@ -22,7 +22,9 @@ def distances(X, metric="euclidean", p=None):
     for column in X.T:
         gaps = np.abs(column[:, None] - column).astype(totals.dtype)
         totals = np.maximum(totals, gaps) if p == np.inf else totals + gaps**p
-    return totals if p == np.inf else np.cbrt(totals) if p == 3 else totals ** (1 / p)
+    if p == 3:  # in double precision, some systems' cube root of 27 is above 3
+        return np.cbrt(totals.astype(np.longdouble)).astype(float)
+    return totals if p == np.inf else totals ** (1 / p)
 
 
 def dbscan(X, eps, min_samples, metric="euclidean", p=None, weights=None, groups=None):
