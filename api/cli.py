@@ -6,7 +6,7 @@ import signal
 import sys
 import traceback
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import click
 
@@ -24,12 +24,11 @@ from shoal.jobs.definition import (
     Suggestion,
     Target,
 )
+lazy from shoal import demo
+lazy from shoal.connection import Clustering
 
-if TYPE_CHECKING:
-    from shoal.connection import Clustering
 
-
-def _summarise(clustering: "Clustering", as_json: bool) -> None:
+def _summarise(clustering: Clustering, as_json: bool) -> None:
     if as_json:
         console.print_json(clustering.facts())
     else:
@@ -259,13 +258,11 @@ def uninstall(as_json: bool, **where: Any) -> None:
         console.say(f"Shoal is uninstalled. Clusterings dropped: {', '.join(dropped) or 'none'}.")
 
 
-@shoal.command()
+@shoal.command("demo")
 @click.argument("file", default="demo.db", type=click.Path(dir_okay=False, path_type=Path))
 @flags.json_flag
-def demo(file: Path, as_json: bool) -> None:
+def run_demo(file: Path, as_json: bool) -> None:
     """Load the world's towns into the SQLite FILE (demo.db), and find the conurbations."""
-    from shoal import demo
-
     with console.progress() as progress:
         clustering, conurbations = demo.run(file, progress)
         page = clustering.report(
@@ -312,7 +309,7 @@ def execute(arguments: list[str]) -> int:
     except UnicodeEncodeError:
         console.complain("shoal: error: an argument is not valid UTF-8")
         return 2
-    except (click.Abort, KeyboardInterrupt):
+    except click.Abort, KeyboardInterrupt:
         console.complain("shoal: stopped")
     except (ShoalError, OSError, MemoryError) as error:
         console.complain(f"shoal: error: {str(error) or 'out of memory'}")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from html import escape
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from shoal import words
 from shoal.engine.declaration import Algorithm
@@ -17,12 +17,23 @@ from shoal.jobs.home import Home
 from shoal.jobs.index_definition import IndexJob
 from shoal.storage.address import address_of
 from shoal.storage.catalog import Entry
+lazy from shoal.indexes import Index
+lazy from shoal.jobs import predict, schedules
+lazy from shoal.jobs.apply import apply
+lazy from shoal.jobs.cut import cut, stored_linkage
+lazy from shoal.jobs.indexes import create, find
+lazy from shoal.jobs.refresh import refresh, watch
+lazy from shoal.jobs.run import run
+lazy from shoal.jobs.scoring import expression
+lazy from shoal.jobs.study import study_of
+lazy from shoal.jobs.suggest import suggest
+lazy from shoal.jobs.watching import facts_of, set_watch
+lazy from shoal.jobs.worker import Worker
+lazy from shoal.report.page import LISTED, page_of
+lazy from shoal.report.pictures import named
 
-if TYPE_CHECKING:
-    from shoal.indexes import Index
 
-
-def connect(database: Any, *, store: Any = None, catalog_schema: str | None = None) -> "Connection":
+def connect(database: Any, *, store: Any = None, catalog_schema: str | None = None) -> Connection:
     """Open a PostgreSQL URL, a SQLite URL, the path of a SQLite file, or a SQLAlchemy Engine.
 
     `store` is another database to keep results and catalog in, and `catalog_schema` is a
@@ -50,7 +61,7 @@ class Connection:
         self, table: str, algorithm: Algorithm | str, *, overwrite: bool = False, store: Any = None,
         catalog_schema: str | None = None, dask: Any = None, progress: Progress | None = None,
         **options: Any,
-    ) -> "Clustering":  # fmt: skip
+    ) -> Clustering:  # fmt: skip
         """Cluster a table or a view, and return once the result is published.
 
         `algorithm` is an estimator or its name. `options` are those of `shoal run`, with `_` for
@@ -67,8 +78,6 @@ class Connection:
         elif not isinstance(algorithm, str):
             raise InputError("the algorithm must be a name, or an estimator such as shoal.DBSCAN()")
         job, home = Job.of(table, algorithm, options), self._home.moved(store, catalog_schema)
-        from shoal.jobs.run import run
-
         return Clustering.of(
             home, run(replace(home, dask=dask), job, progress, overwrite=overwrite)
         )
@@ -77,40 +86,30 @@ class Connection:
         self, table: str, *, progress: Progress | None = None, **options: Any
     ) -> dict[str, Any]:
         """DBSCAN's parameters for a table, with the options of `shoal suggest`. Writes nothing."""
-        from shoal.jobs.suggest import suggest
-
         return suggest(self._home, table, options, progress)
 
-    def clustering(self, name: str) -> "Clustering":
+    def clustering(self, name: str) -> Clustering:
         """A clustering that was made earlier."""
         return Clustering.of(self._home, self._home.entry(name))
 
-    def clusterings(self) -> list["Clustering"]:
+    def clusterings(self) -> list[Clustering]:
         """Every clustering, by name."""
         return [Clustering.of(self._home, entry) for entry in self._home.entries()]
 
     def create_index(
         self, table: str, *, dask: Any = None, progress: Progress | None = None, **options: Any
-    ) -> "Index":
+    ) -> Index:
         """Build an index in the database. `options` are those of `shoal index create`."""
         job = IndexJob.of(table, options)
-        from shoal.indexes import Index
-        from shoal.jobs.indexes import create
-
         return Index(create(replace(self._home, dask=dask), job, progress).name, self._home)
 
-    def index(self, name: str) -> "Index":
+    def index(self, name: str) -> Index:
         """An index that was made earlier."""
-        from shoal.indexes import Index
-        from shoal.jobs.indexes import find
-
         with self._home.catalog(writes=False) as catalog:
             return Index(find(catalog, name).name, self._home)
 
-    def indexes(self) -> list["Index"]:
+    def indexes(self) -> list[Index]:
         """Every index, by name."""
-        from shoal.indexes import Index
-
         with self._home.catalog(writes=False) as catalog:
             return [Index(entry.name, self._home) for entry in catalog.indexes.all()]
 
@@ -126,8 +125,6 @@ class Connection:
 
         Returns how many jobs ended in each way.
         """
-        from shoal.jobs.worker import Worker
-
         resources = {"memory": memory, "threads": threads, "scratch_dir": scratch_dir}
         parsed(Resources, resources)
         worker = Worker(self._home, resources)
@@ -141,8 +138,6 @@ class Connection:
         self, path: str | Path, *, dry_run: bool = False, progress: Progress | None = None
     ) -> list[dict[str, str]]:
         """Make the database agree with a job file. Returns each thing's kind, name and action."""
-        from shoal.jobs.apply import apply
-
         return apply(self._home, Path(path), progress, dry_run=dry_run)
 
     def uninstall(self) -> list[str]:
@@ -211,28 +206,20 @@ class Clustering:
         A watched clustering applies just the changes, unless `full` is set. Stored means, scales
         and k are used again, and a model starts from the last one, unless `refit` is set.
         """
-        from shoal.jobs.refresh import refresh
-
         resources = {"memory": memory, "threads": threads, "scratch_dir": scratch_dir}
         where = replace(self._home, dask=dask), self._stored_name, resources, progress
         return self._as(refresh(*where, full=full, refit=refit))
 
     def watch(self, *, progress: Progress | None = None, **options: Any) -> Self:
         """Capture the source's changes, and refresh. `options` are those of `shoal watch`."""
-        from shoal.jobs.refresh import watch
-
         return self._as(watch(self._home, self._stored_name, options, progress))
 
     def unwatch(self) -> bool:
         """Stop capturing changes. The result stays as it is. Returns whether it was watched."""
-        from shoal.jobs.watching import set_watch
-
         return set_watch(self._home, self._home.entry(self._stored_name).name, None)
 
     def watching(self) -> dict[str, Any] | None:
         """If it is watched: the options, `how` it is kept current, and a worker's last `error`."""
-        from shoal.jobs.watching import facts_of
-
         return facts_of(self._home, self._stored_name)
 
     def history(self) -> list[dict[str, Any]]:
@@ -245,14 +232,10 @@ class Clustering:
 
     def cut(self, *, progress: Progress | None = None, **options: Any) -> Self:
         """Publish other clusters from the stored tree or order, with the options of `shoal cut`."""
-        from shoal.jobs.cut import cut
-
         return self._as(cut(self._home, self._stored_name, options, progress))
 
     def linkage_matrix(self) -> Any:
         """The tree in SciPy's form. Its leaves are in the order of their nodes."""
-        from shoal.jobs.cut import stored_linkage
-
         return stored_linkage(self._home, self._stored_name)
 
     def predict(
@@ -264,8 +247,6 @@ class Clustering:
         Given a table's name and the options of `shoal predict`, it writes the table `into`, and
         returns the facts of it. Given an array of features, it returns their clusters.
         """
-        from shoal.jobs import predict
-
         if isinstance(rows, str):
             where = replace(self._home, dask=dask), self._stored_name, rows
             return predict.predict_table(*where, options, progress, overwrite=overwrite)
@@ -275,20 +256,14 @@ class Clustering:
 
     def expression(self) -> str:
         """SQL that gives the cluster of a row with the source's columns, inside the database."""
-        from shoal.jobs.scoring import expression
-
         return expression(self._home, self._stored_name)
 
     def schedule(self) -> dict[str, Any] | None:
         """Its `cron` expression, `timezone` and `next` run, if it has a schedule."""
-        from shoal.jobs import schedules
-
         return schedules.facts_of(schedules.schedule_of(self._home, self._stored_name))
 
     def set_schedule(self, cron: str | None, timezone: str = "UTC") -> None:
         """Have a worker refresh it by a cron expression; or with None, no longer."""
-        from shoal.jobs import schedules
-
         schedules.set_schedule(self._home, self._stored_name, cron, timezone)
 
     def largest(self, limit: int | None = 10) -> list[dict[str, Any]]:
@@ -304,8 +279,6 @@ class Clustering:
 
     def report(self, path: str | Path, *, progress: Progress | None = None, **options: Any) -> Path:
         """Write the report, a page that loads nothing. It takes `describe` too."""
-        from shoal.report.page import LISTED, page_of
-
         with self._study(LISTED, options, progress) as study:
             Path(path).write_text(page_of(study), "utf-8")
         return Path(path)
@@ -314,15 +287,10 @@ class Clustering:
         self, picture: str = "rows", *, progress: Progress | None = None, **options: Any
     ) -> Any:
         """One of the report's pictures, as a Matplotlib figure."""
-        from shoal.report.page import LISTED
-        from shoal.report.pictures import named
-
         with self._study(LISTED, options, progress) as study:
             return named(study, picture)
 
     def _study(self, limit: int, options: dict[str, Any], progress: Progress | None) -> Any:
-        from shoal.jobs.study import study_of
-
         return study_of(self._home, self._stored_name, limit, options, progress)
 
     def to_arrow(self, relation: str = "labels") -> Any:

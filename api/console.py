@@ -8,18 +8,20 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
+lazy from rich import progress as bars
+lazy from rich.console import Console
+lazy from rich.table import Table
+lazy from rich.text import Text
 
 from shoal.curve import drawn
 from shoal.engine.declaration import GREAT_CIRCLE
 from shoal.engine.options import length
 from shoal.engine.progress import Progress
 from shoal.words import amount, as_flag, brief, cell, command_of, count, plain, with_spread
-
-if TYPE_CHECKING:
-    from shoal.connection import Clustering
+lazy from shoal.connection import Clustering
 
 _PASSWORD = re.compile(r"(://[^/:@\s]*:)\S*(?=@)|(password\s*=\s*)[^&\s]+", re.IGNORECASE)
 _SHOWN_COLUMNS = 12
@@ -55,10 +57,6 @@ def print_dropped(name: str, as_json: bool) -> None:
 
 
 def print_table(rows: Sequence[dict[str, Any]]) -> None:
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
     table = Table(box=None, pad_edge=False)
     for name, value in rows[0].items():
         table.add_column(
@@ -74,7 +72,7 @@ def _cell(name: str, value: Any) -> str:
     return f"{value:,}" if is_count and type(value) is int else cell(value)
 
 
-def print_summary(clustering: "Clustering") -> None:
+def print_summary(clustering: Clustering) -> None:
     c = clustering
     share = f" ({c.noise / c.rows:.1%})" if c.rows else ""
     say(
@@ -116,7 +114,7 @@ def print_watch(watch: dict[str, Any] | None) -> None:
             say(f"A worker's last try failed: {watch['error']}")
 
 
-def _print_scores(c: "Clustering") -> None:
+def _print_scores(c: Clustering) -> None:
     if c.scores:
         rows = [
             {"k": row["k"], str(c.cost_kind): row["cost"]}
@@ -197,7 +195,7 @@ def print_suggestion(facts: dict[str, Any], db: str, as_json: bool) -> None:
     say(f"  {command}")
 
 
-def print_details(clustering: "Clustering", largest: list[dict[str, Any]]) -> None:
+def print_details(clustering: Clustering, largest: list[dict[str, Any]]) -> None:
     print_summary(clustering)
     print_watch(clustering.watching())
     say(f"Published {clustering.published} by:")
@@ -251,14 +249,12 @@ class _Lines(Progress):
 
 class _Bars(Progress):
     def __init__(self) -> None:
-        from rich import console, progress
-
-        self.display = progress.Progress(
-            progress.TextColumn("{task.description:<18}"),
-            progress.BarColumn(),
-            progress.TextColumn("{task.fields[rows]}"),
-            progress.TimeElapsedColumn(),
-            console=console.Console(stderr=True),
+        self.display = bars.Progress(
+            bars.TextColumn("{task.description:<18}"),
+            bars.BarColumn(),
+            bars.TextColumn("{task.fields[rows]}"),
+            bars.TimeElapsedColumn(),
+            console=Console(stderr=True),
             transient=True,
             redirect_stdout=False,
         )

@@ -14,6 +14,10 @@ from shoal.engine.spill import Spool, Vector
 from shoal.engine.workspace import Workspace
 from shoal.fitting import Estimator, Run, jobs_option
 from shoal.model_estimators import Modelled
+lazy from shoal.engine.dendrogram import Dendrogram, leaves_of, linkage_matrix
+lazy from shoal.engine.predicting import Radii, by_rows
+lazy from shoal.engine.task import Task
+lazy from shoal.storage.sources import LooseRows
 
 
 class _ByRows(Estimator):
@@ -21,10 +25,6 @@ class _ByRows(Estimator):
 
     def predict(self, X: ArrayLike) -> Ints:
         """The cluster of each row's nearest such row, if that is near enough, or else -1."""
-        from shoal.engine.predicting import by_rows
-        from shoal.engine.task import Task
-        from shoal.storage.sources import LooseRows
-
         block, space = self._new(X)
         groups = None if self._groups is None else self._groups[self._rows]
         anchors = Block(self._values[self._rows], self.labels_[self._rows].astype(float), groups)
@@ -44,8 +44,6 @@ class _ByRows(Estimator):
         if labels.radii is None:
             self._rows = np.flatnonzero(is_core(run.codes))
         else:
-            from shoal.engine.predicting import Radii
-
             self._radii = Radii.by_id(labels.radii, Vector.holding(Workspace(), run.ids))
         self._values, self._groups = run.block.values.copy(), run.block.groups
         self.n_clusters_ = int(self.labels_.max(initial=NOISE)) + 1
@@ -57,8 +55,6 @@ class _WithTree(Estimator):
     @property
     def linkage_matrix_(self) -> Floats:
         """The tree in SciPy's form."""
-        from shoal.engine.dendrogram import Dendrogram, linkage_matrix
-
         with Workspace() as workspace:
             tree = Dendrogram(workspace, *(Vector.holding(workspace, v) for v in self._vectors))
             matrix = linkage_matrix(tree.nodes(Vector(workspace, sum(map(len, self._vectors)))))
@@ -66,8 +62,6 @@ class _WithTree(Estimator):
         return matrix
 
     def _keep_tree(self, run: Run) -> None:
-        from shoal.engine.dendrogram import leaves_of
-
         if structure := run.labels.structure:
             self._vectors = [structure[name].read(0, 2**62) for name in ("leaves", "merges")]
         else:

@@ -3,10 +3,11 @@
 import logging
 import sys
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
+lazy from sklearn.utils import Tags, TargetTags
 
 from shoal.engine.arrays import Array, Floats, Ints, as_floats
 from shoal.engine.blocks import Block
@@ -15,10 +16,17 @@ from shoal.engine.errors import InputError, suggestion
 from shoal.engine.labels import NOISE, PART_STEP, SKIPPED, Labels
 from shoal.engine.options import option, options_of, parsed, values_of, whole
 from shoal.engine.workspace import Workspace
-
-if TYPE_CHECKING:
-    from shoal.engine.features import Space
-    from shoal.engine.models import Fitted
+lazy from shoal.engine.features import EARTH_RADIUS, Fit, Space
+lazy from shoal.engine.ids import Numbering, lowest_ids
+lazy from shoal.engine.models import Fitted, Models
+lazy from shoal.engine.shelf import Shelf
+lazy from shoal.engine.spaces import space_for
+lazy from shoal.engine.summary import summarise
+lazy from shoal.engine.task import Task
+lazy from shoal.storage import arrays
+lazy from shoal.storage.arrays import check_array, column_names, in_order, matrix, read_array, split
+lazy from shoal.storage.sources import LooseRows
+lazy from shoal.storage.tables import Form
 
 
 def _not_fitted(message: str) -> InputError:
@@ -55,7 +63,7 @@ class Estimator(Algorithm):
     labels_: Ints
     n_features_in_: int
     n_jobs: int | None
-    _space: "Space"
+    _space: Space
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """The parameters, as they were given."""
@@ -82,15 +90,9 @@ class Estimator(Algorithm):
 
     def _fit(
         self, X: ArrayLike, sample_weight: ArrayLike | None,
-        earlier: "tuple[Fitted, list[Floats]] | None" = None,
+        earlier: tuple[Fitted, list[Floats]] | None = None,
     ) -> Self:  # fmt: skip
         """An array is a source whose only page is resident. It may add to an `earlier` tree."""
-        from shoal.engine.ids import Numbering, lowest_ids
-        from shoal.engine.summary import summarise
-        from shoal.engine.task import Task
-        from shoal.storage.arrays import check_array, column_names
-        from shoal.storage.sources import LooseRows
-
         asked = parsed(type(self), self.get_params())
         asked._suit_arrays(in_radians=self.metric == "haversine")
         with Workspace(threads=asked.n_jobs) as workspace:
@@ -106,8 +108,6 @@ class Estimator(Algorithm):
             source = LooseRows.of_blocks(workspace, space, [block], len(block))
             task = Task(workspace, space, source, getattr(asked, "random_state", None) or 0)
             if earlier is not None:
-                from shoal.engine.models import Models
-
                 task.earlier, task.adds_rows = Models.empty(workspace), True
                 task.earlier.fitted.append(earlier[0])
                 task.earlier.nodes.extend(earlier[1])
@@ -128,14 +128,8 @@ class Estimator(Algorithm):
             logging.getLogger("shoal").warning("%s", warning)
         return self
 
-    def _read(self, workspace: Workspace, asked: Any, X: ArrayLike) -> tuple[Block, "Space"]:
+    def _read(self, workspace: Workspace, asked: Any, X: ArrayLike) -> tuple[Block, Space]:
         """It also settles `asked`, whose metric may follow from X."""
-        from shoal.engine.features import Fit
-        from shoal.engine.shelf import Shelf
-        from shoal.engine.spaces import space_for
-        from shoal.storage import arrays
-        from shoal.storage.tables import Form
-
         (same, within), kinds = asked.attributes, None
         parts, self._apart = arrays.split(X, same, list(within)), (same, list(within))
         predicate = getattr(asked, "predicate", None)
@@ -167,11 +161,8 @@ class Estimator(Algorithm):
             shelf=objects.shelf if objects else None,
         )  # fmt: skip
 
-    def _new(self, X: ArrayLike) -> tuple[Block, "Space"]:
+    def _new(self, X: ArrayLike) -> tuple[Block, Space]:
         """Rows for the fitted space, and that with a shelf that has their values too."""
-        from shoal.engine.shelf import Shelf
-        from shoal.storage.arrays import in_order, matrix, read_array, split
-
         if not hasattr(self, "_space"):
             raise _not_fitted(f"this {type(self).__name__} is not fitted yet; call fit first")
         X, space = in_order(X, self._names), self._space
@@ -191,8 +182,6 @@ class Estimator(Algorithm):
 
     def _as_given(self, distances: Floats) -> Floats:
         """In radians, under scikit-learn's haversine."""
-        from shoal.engine.features import EARTH_RADIUS
-
         return distances / EARTH_RADIUS if self.metric == "haversine" else distances
 
     def _as_degrees(self, values: Array) -> Floats:
@@ -202,14 +191,10 @@ class Estimator(Algorithm):
         """Fill in the defaults that only arrays have, and give angles a unit."""
         for each in options_of(self) if in_radians else ():
             if each.metavar == "DISTANCE" and isinstance(angle := getattr(self, each.name), float):
-                from shoal.engine.features import EARTH_RADIUS
-
                 setattr(self, each.name, f"{angle * EARTH_RADIUS!r}m")
 
     def _keep(self, run: Run) -> None:
         """Set the method's own fitted attributes."""
 
     def __sklearn_tags__(self) -> Any:
-        from sklearn.utils import Tags, TargetTags  # only scikit-learn calls this
-
         return Tags(estimator_type="clusterer", target_tags=TargetTags(required=False))

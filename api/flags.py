@@ -1,14 +1,13 @@
 """The arguments and options that several commands share."""
 
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from shoal.engine.options import options_of
-
-if TYPE_CHECKING:
-    from shoal.connection import Connection
+lazy from shoal import connection
+lazy from shoal.connection import Connection
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 dask = click.option(
@@ -52,7 +51,5 @@ def declared(*declarations: type, only: Collection[str] | None = None) -> Callab
     return decorate
 
 
-def connect(db: str, store: str | None, catalog_schema: str | None) -> "Connection":
-    from shoal import connection
-
+def connect(db: str, store: str | None, catalog_schema: str | None) -> Connection:
     return connection.connect(db, store=store, catalog_schema=catalog_schema)

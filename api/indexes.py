@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -28,8 +28,6 @@ from shoal.storage.index.copy import in_spatial_order
 from shoal.storage.index.stored import keys_of
 from shoal.storage.names import quote
 
-Result = TypeVar("Result")
-
 _POOL_BYTES = 64 << 20
 _PATCH_BYTES = 2 << 20
 
@@ -42,7 +40,7 @@ class Matches(NamedTuple):
     starts: Ints
     pages_read: int
 
-    def of(self, query: int) -> "Matches":
+    def of(self, query: int) -> Matches:
         """One query's rows, nearest first."""
         start, end = self.starts[query : query + 2]
         keys, distances = self.keys[start:end], self.distances[start:end]
@@ -90,7 +88,7 @@ class Index:
         return f"<shoal.Index {self.name}>"
 
     @contextmanager
-    def snapshot(self) -> Iterator["Index"]:
+    def snapshot(self) -> Iterator[Index]:
         """The index as it is now, in one transaction and with one buffer pool, for many calls."""
         where = self._home, self._exact, None, self.progress
         with indexes.current(*where, pool_bytes=self.pool_bytes) as session:
@@ -208,7 +206,7 @@ class Index:
     def _exact(self) -> str:
         return quote(self.name)
 
-    def _use(self, use: Callable[[Session], Result]) -> Result:
+    def _use[Result](self, use: Callable[[Session], Result]) -> Result:
         if self._session is not None:
             return use(self._session)
         return indexes.using(

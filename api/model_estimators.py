@@ -12,15 +12,18 @@ from shoal.engine.errors import InputError
 from shoal.engine.labels import NOISE, Labels, is_core, part_of
 from shoal.engine.workspace import Workspace
 from shoal.fitting import Estimator, Run, jobs_option, seed_option
-
-if TYPE_CHECKING:
-    from shoal.engine.models import Fitted, Model
+lazy from shoal.engine.cf_nodes import leaf_means
+lazy from shoal.engine.features import degrees_of
+lazy from shoal.engine.models import Fitted, Model, Models
+lazy from shoal.engine.predicting import by_models
+lazy from shoal.engine.task import Task
+lazy from shoal.storage.sources import LooseRows
 
 
 @dataclass(kw_only=True, eq=False)
 class _ByModel(Estimator):
     if TYPE_CHECKING:
-        _fitted: "Fitted" = field(init=False)
+        _fitted: Fitted = field(init=False)
 
     random_state: int | None = seed_option()
     n_jobs: int | None = jobs_option()
@@ -30,11 +33,6 @@ class _ByModel(Estimator):
         return np.maximum(part_of(self._labelled(X).codes.read(0, 2**62)), NOISE)
 
     def _labelled(self, X: ArrayLike, measures: tuple[str, ...] = ()) -> Labels:
-        from shoal.engine.models import Models
-        from shoal.engine.predicting import by_models
-        from shoal.engine.task import Task
-        from shoal.storage.sources import LooseRows
-
         block, space = self._new(X)
         with Workspace(threads=self._threads) as workspace:
             models, source = (
@@ -61,8 +59,6 @@ class Modelled(_ByModel):
         return costs
 
     def _keep(self, run: Run) -> None:
-        from shoal.engine.features import degrees_of
-
         assert run.labels.models is not None
         facts = run.labels.facts
         if (fitted := next(iter(run.labels.models.fitted), None)) is None:
@@ -184,8 +180,6 @@ class Birch(partitioners.Birch, Modelled):
         return self._fit(X, sample_weight, (self._fitted, self._nodes))
 
     def _keep(self, run: Run) -> None:
-        from shoal.engine.cf_nodes import leaf_means
-
         super()._keep(run)
         assert run.labels.models is not None
         self._nodes: list[Floats] = list(run.labels.models.nodes)

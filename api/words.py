@@ -4,6 +4,8 @@ import json
 import shlex
 from typing import Any
 
+lazy from shoal.engine.rules import spelled
+
 
 def plain(text: str) -> str:
     """Text that cannot move the cursor, start a line or otherwise steer a terminal."""
@@ -25,8 +27,6 @@ def count(number: int, noun: str) -> str:
 
 def amount(number: float, kind: str = "number", spread: float | None = None) -> str:
     """To the digits that a spread makes worth reading."""
-    from shoal.engine.rules import spelled
-
     if kind == "time":
         return spelled(number, kind).strip("'")[: 10 if (spread or 0) > 5 * 86_400 else None]
     if kind != "number":

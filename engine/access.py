@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -10,10 +10,8 @@ from shoal.engine.arrays import Floats, Ints, Mask
 from shoal.engine.jit import kernel
 from shoal.engine.metrics import Ball
 from shoal.engine.spill import Vector
-
-if TYPE_CHECKING:
-    from shoal.engine.features import Space
-    from shoal.engine.grouping import Keyed
+lazy from shoal.engine.features import Space
+lazy from shoal.engine.grouping import Keyed
 
 
 class Rows(NamedTuple):
@@ -23,7 +21,7 @@ class Rows(NamedTuple):
     numbers: Ints  # positions in the source
     weights: Floats | None
 
-    def chosen(self, which: Mask | Ints) -> "Rows":
+    def chosen(self, which: Mask | Ints) -> Rows:
         """A copy of some of the rows."""
         rows = np.flatnonzero(which) if which.dtype == bool else which
         weights = None if self.weights is None else self.weights[rows]
@@ -53,7 +51,7 @@ class Window(NamedTuple):
     slacks: Floats  # to add to the reach
     reach: float
 
-    def among(self, axes: Ints) -> "Window":
+    def among(self, axes: Ints) -> Window:
         """The extents that lie on these axes."""
         kept = np.isin(self.lows, axes) & np.isin(self.highs, axes)
         return Window(self.lows[kept], self.highs[kept], self.slacks[kept], self.reach)
@@ -153,10 +151,10 @@ class Source(Protocol):
     def touching(self, lows: Floats, highs: Floats) -> Iterator[Ints]:
         """Blocks of the (box, box) pairs that meet. Each has all those of the next boxes."""
 
-    def keyed(self) -> Iterable["Keyed"]:
+    def keyed(self) -> Iterable[Keyed]:
         """A scan that gives keys too, and groups by their digests instead of on an axis."""
 
-    def like(self, space: "Space", rows: int, blocks: Callable[[], Iterable[Rows]]) -> "Source":
+    def like(self, space: Space, rows: int, blocks: Callable[[], Iterable[Rows]]) -> Source:
         """A source of other rows."""
 
 

@@ -1,7 +1,7 @@
 """The declarations of the methods that merge clusters from the bottom up."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shoal.engine.declaration import (
     FLAT,
@@ -16,10 +16,8 @@ from shoal.engine.errors import InputError
 from shoal.engine.hierarchies import SingleLink
 from shoal.engine.options import choice, cluster_counts, distance, fraction, option, switch, whole
 from shoal.engine.partitioners import Partitioner
-
-if TYPE_CHECKING:
-    from shoal.engine.labels import Labels
-    from shoal.engine.task import Task
+lazy from shoal.engine.labels import Labels
+lazy from shoal.engine.task import Task
 
 MOST_LINKED, LINKED_SAMPLE = 30_000, 8192
 CURE_SAMPLE = 2500
@@ -76,7 +74,7 @@ class AgglomerativeClustering(Measured, Partitioner):
         if self.linkage == "single" and isinstance(self.n_clusters, str):
             raise InputError("single linkage takes one k; try others with shoal cut")
 
-    def cluster(self, task: "Task") -> "Labels":
+    def cluster(self, task: Task) -> Labels:
         if self.linkage != "single":
             return super().cluster(task)
         k, height = None if self.finds_own_k else self.counts[0], self.distance_threshold

@@ -7,10 +7,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from shoal.engine.errors import InputError, WrongType
 
-Array = NDArray[Any]
-Floats = NDArray[np.float64]
-Ints = NDArray[np.int64]
-Mask = NDArray[np.bool_]
+type Array = NDArray[Any]
+type Floats = NDArray[np.float64]
+type Ints = NDArray[np.int64]
+type Mask = NDArray[np.bool_]
 
 
 def as_floats(values: ArrayLike, name: str) -> Floats:

@@ -39,7 +39,7 @@ class Block:
         return sum(a.nbytes for a in (self.values, self.weights, self.groups) if a is not None)
 
     @classmethod
-    def joined(cls, blocks: Sequence["Block"]) -> "Block":
+    def joined(cls, blocks: Sequence[Block]) -> Block:
         def whole(name: str) -> Any:
             arrays = [getattr(block, name) for block in blocks]
             return None if arrays[0] is None else np.concatenate(arrays)

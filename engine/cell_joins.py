@@ -21,7 +21,7 @@ from shoal.engine.lanes import (
 )
 from shoal.engine.metrics import Ball, fold, precedes
 
-Join = Callable[..., None]
+type Join = Callable[..., None]
 
 
 class Grid(NamedTuple):

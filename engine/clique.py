@@ -10,7 +10,7 @@ interval.
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -25,9 +25,7 @@ from shoal.engine.row_writer import RowWriter
 from shoal.engine.slabs import Slab, Slabs, add_in_order
 from shoal.engine.spill import Spool
 from shoal.engine.task import Task
-
-if TYPE_CHECKING:
-    from shoal.engine.subspaces import CLIQUE
+lazy from shoal.engine.subspaces import CLIQUE
 
 MOST_CANDIDATES = 300_000  # of one level
 MOST_UNITS = 100_000  # in clusters
@@ -72,7 +70,7 @@ class Units(Model):
             yield slab.numbers, lowest[own], _none(slab)
 
 
-def clique(task: Task, asked: "CLIQUE") -> Labels:
+def clique(task: Task, asked: CLIQUE) -> Labels:
     if task.space.features * asked.intervals > MOST_CANDIDATES:
         raise InputError(f"--intervals times the features may be at most {MOST_CANDIDATES:,}")
     workspace, writer, members = task.workspace, RowWriter(task, (), 1), Spool[Ints](task.workspace)
@@ -109,7 +107,7 @@ def _none(slab: Slab) -> Floats:
     return np.empty((len(slab), 0))
 
 
-def _levels(asked: "CLIQUE", rows: Slabs, edges: Floats) -> Iterator[tuple[Array, Floats]]:
+def _levels(asked: CLIQUE, rows: Slabs, edges: Floats) -> Iterator[tuple[Array, Floats]]:
     """The dense units of one axis, of two, and so on, with their shares of the rows."""
     intervals, weight = asked.intervals, 0.0
     for slab in rows:
@@ -139,7 +137,7 @@ def _levels(asked: "CLIQUE", rows: Slabs, edges: Floats) -> Iterator[tuple[Array
         )
 
 
-def _clusters(asked: "CLIQUE", rows: Slabs, edges: Floats, labelled: int) -> Units:
+def _clusters(asked: CLIQUE, rows: Slabs, edges: Floats, labelled: int) -> Units:
     intervals, levels = asked.intervals, list[tuple[Array, Floats]]()
     for dense, shares in _levels(asked, rows, edges):
         if levels and not asked.all_subspaces:

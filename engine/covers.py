@@ -7,8 +7,8 @@ import numpy as np
 
 from shoal.engine.arrays import Floats, Mask
 
-Cell = tuple[int, ...]
-Box = list[range]
+type Cell = tuple[int, ...]
+type Box = list[range]
 
 _MOST_CUTS = 1024
 

@@ -3,7 +3,7 @@
 import os
 from copy import copy
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from shoal.engine.errors import InputError
 from shoal.engine.options import (
@@ -17,12 +17,12 @@ from shoal.engine.options import (
     options_of,
     switch,
 )
-
-if TYPE_CHECKING:
-    from shoal.engine.features import Space
-    from shoal.engine.labels import Labels
-    from shoal.engine.metrics import Ball
-    from shoal.engine.task import Task
+lazy from shoal.engine.algorithms import ALGORITHMS
+lazy from shoal.engine.features import Space
+lazy from shoal.engine.labels import Labels
+lazy from shoal.engine.metrics import Ball
+lazy from shoal.engine.sampling import label_by_sample
+lazy from shoal.engine.task import Task
 
 GREAT_CIRCLE = "great-circle"
 CUTS = {
@@ -188,8 +188,6 @@ class Algorithm:
         """Refuse parameters that do not go together."""
 
     def check_metric(self) -> None:
-        from shoal.engine.algorithms import ALGORITHMS
-
         metric = "gower" if is_function(self.metric) else self.metric or "euclidean"
         if metric not in self.metrics:
             what = {
@@ -235,7 +233,7 @@ class Algorithm:
         changed.check()
         return changed
 
-    def choose(self, task: "Task") -> dict[str, Any]:
+    def choose(self, task: Task) -> dict[str, Any]:
         """Values for the parameters that were left to the data."""
         return {}
 
@@ -244,18 +242,16 @@ class Algorithm:
         vars(changed).update(chosen or {})
         return changed
 
-    def cluster(self, task: "Task") -> "Labels":
+    def cluster(self, task: Task) -> Labels:
         """Label the task's rows, through a sample if it asks for one."""
         if task.sample is None:
             return self.label(task)
-        from shoal.engine.sampling import label_by_sample
-
         return label_by_sample(task, self)
 
-    def label(self, task: "Task") -> "Labels":
+    def label(self, task: Task) -> Labels:
         raise NotImplementedError
 
-    def on_sample(self, space: "Space", rows: float, weight: float) -> tuple[Self, "Ball | None"]:
+    def on_sample(self, space: Space, rows: float, weight: float) -> tuple[Self, Ball | None]:
         """For a sample whose rows each stand for so many rows, of so much weight in all.
 
         Gives the parameters to use, and how far a row may be from a sampled core row to join it.

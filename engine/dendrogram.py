@@ -34,7 +34,7 @@ class Dendrogram:
     merges: Vector
 
     @classmethod
-    def of(cls, workspace: Workspace, leaves: Vector, edges: Iterable[Floats]) -> "Dendrogram":
+    def of(cls, workspace: Workspace, leaves: Vector, edges: Iterable[Floats]) -> Dendrogram:
         """Kruskal's merges, from (height, leaf, leaf) rows in order."""
         merges, count = Vector(workspace, max(len(leaves) - 1, 0), MERGE), 0
         tops = Vector(workspace, len(leaves), ("f8", (2,)))  # at a set's root: its node, its size

@@ -15,9 +15,12 @@ from shoal.engine.box_tree import BoxTree
 from shoal.engine.cells import neighbours
 from shoal.engine.metrics import Ball, Euclidean, Gated
 from shoal.engine.workspace import Workspace
+lazy from shoal.engine.rulers.projected import Projected, suits
+lazy from shoal.engine.rulers.things import Things
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # a field would load a lazy import
     from shoal.engine.rulers.things import Ruler
+
 
 _WEIGHT_BITS = 50
 _MOST_COUNTED_BY_CELLS = 2048  # a tree counts whole nodes at once, which wins beyond this
@@ -30,7 +33,7 @@ class Density:
     min_samples: float
     grouped: bool = False
     window: Window | None = None  # which boxes are in reach, if the ball does not say
-    ruler: "Ruler | None" = None
+    ruler: Ruler | None = None
 
     def bytes_per_row(self, axes: int) -> int:
         """The most memory that a task needs for each row of its tile, halo included."""
@@ -44,8 +47,6 @@ class Density:
     def index(self, workspace: Workspace, rows: Rows, points: Floats) -> Any:
         """`Neighbours` of points that lie among these rows, ready to meet any near them."""
         if ruler := self.ruler or self._projected(rows.points):
-            from shoal.engine.rulers.things import Things
-
             return Things.of(workspace, self.ball, ruler, points)
         typical_weight = 1 if rows.weights is None else rows.weights.mean()
         is_gated = isinstance(self.ball.metric, Gated)
@@ -70,14 +71,12 @@ class Density:
             return np.empty(0, np.int64)
         return fixed_weights(rows.weights[index.order], self.min_samples)
 
-    def _projected(self, points: Floats) -> "Ruler | None":
+    def _projected(self, points: Floats) -> Ruler | None:
         is_wide = (
             points.shape[1] >= _LEAST_PROJECTED_AXES and points.size >= _LEAST_PROJECTED_VALUES
         )
         if not is_wide or type(self.ball.metric) is not Euclidean:
             return None
-        from shoal.engine.rulers.projected import Projected, suits
-
         return (
             Projected(self.ball, points, grouped=self.grouped) if suits(self.ball, points) else None
         )

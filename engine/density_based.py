@@ -4,7 +4,9 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
+
+lazy import numpy as np
 
 from shoal.engine.declaration import (
     RULED,
@@ -27,14 +29,16 @@ from shoal.engine.options import (
     switch,
     whole,
 )
-
-if TYPE_CHECKING:
-    from shoal.engine.access import Rows, Source
-    from shoal.engine.density import Density
-    from shoal.engine.features import Space
-    from shoal.engine.labels import Labels
-    from shoal.engine.metrics import Ball
-    from shoal.engine.task import Task
+lazy from shoal.engine.access import Rows, Source
+lazy from shoal.engine.dbscan import Dbscan
+lazy from shoal.engine.density import Density
+lazy from shoal.engine.features import Space
+lazy from shoal.engine.k_distances import KDistances
+lazy from shoal.engine.labels import Labels
+lazy from shoal.engine.metrics import GROUP_GAP, Ball
+lazy from shoal.engine.scans import changed
+lazy from shoal.engine.spill import Vector
+lazy from shoal.engine.task import Task
 
 _SECONDS = {"": 1, "ms": 1e-3, "s": 1, "sec": 1, "min": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _MOST_GATES = 64
@@ -60,7 +64,7 @@ def _deltas(value: Any) -> tuple[tuple[str | int, float], ...]:
         return tuple(
             (names_or_places([c.strip() if type(c) is str else c])[0], _delta(d)) for c, d in pairs
         )
-    except (TypeError, ValueError, KeyError):
+    except TypeError, ValueError, KeyError:
         units = ", ".join(filter(None, _SECONDS))
         raise ValueError(f"such as colour=5 or ts=10min; the units of time are {units}") from None
 
@@ -191,15 +195,13 @@ class DBSCAN(Measured):
         if len(self.within) > _MOST_GATES:
             raise InputError(f"--within takes at most {_MOST_GATES} columns")
 
-    def choose(self, task: "Task") -> dict[str, Any]:
+    def choose(self, task: Task) -> dict[str, Any]:
         if self.eps is not None or self.predicate is not None:
             return {}
-        from shoal.engine.k_distances import KDistances
-
         found = KDistances(task, self.p, max(self.min_samples, 2)).valley()
         return {} if found is None else {"eps": found}
 
-    def cluster(self, task: "Task") -> "Labels":
+    def cluster(self, task: Task) -> Labels:
         """With no eps chosen, no row has enough neighbours at any."""
         if task.sample and (self.is_general or self.min_weight):
             raise InputError(
@@ -211,9 +213,7 @@ class DBSCAN(Measured):
         nothing = None if self.predicate else "0m" if task.space.on_globe else 0.0
         return Algorithm.cluster(replace(self, eps=nothing if self.eps is None else self.eps), task)
 
-    def label(self, task: "Task") -> "Labels":
-        from shoal.engine.dbscan import Dbscan
-
+    def label(self, task: Task) -> Labels:
         source = (
             _as_shares(task, is_pooled=bool(self.same))
             if isinstance(self.min_weight, str)
@@ -224,13 +224,13 @@ class DBSCAN(Measured):
         run = Dbscan(task.workspace, pages, density, task.in_full)
         return run.labels(source.rows)._replace(reach=(self.eps, self.p))
 
-    def density(self, space: "Space") -> "Density":
+    def density(self, space: Space) -> Density:
         need = self.min_weight or self.min_samples
         return space.density(
             self.eps, self.p, float(need[:-1]) / 100 if isinstance(need, str) else need
         )
 
-    def on_sample(self, space: "Space", rows: float, weight: float) -> tuple[Self, "Ball | None"]:
+    def on_sample(self, space: Space, rows: float, weight: float) -> tuple[Self, Ball | None]:
         """Widens the ball until, at the least density that is core, it holds a few sampled rows.
 
         A ruler's balls have no volume to go by, so there it is the least density that rises.
@@ -258,18 +258,12 @@ class GDBSCAN(DBSCAN):
     name = "gdbscan"
 
 
-def _as_shares(task: "Task", *, is_pooled: bool) -> "Source":
+def _as_shares(task: Task, *, is_pooled: bool) -> Source:
     """The rows, each weighing its share of its group, or of them all."""
-    import numpy as np
-
-    from shoal.engine.metrics import GROUP_GAP
-    from shoal.engine.scans import changed
-    from shoal.engine.spill import Vector
-
     source, grouped = task.source, task.space.grouped and not is_pooled
     totals = Vector(task.workspace, 1 + source.rows * grouped, float)
 
-    def weighed(rows: "Rows") -> tuple[Any, Any]:
+    def weighed(rows: Rows) -> tuple[Any, Any]:
         groups = (rows.points[:, 0] / GROUP_GAP * grouped).astype(np.int64)
         return groups, np.ones(len(groups)) if rows.weights is None else rows.weights
 
@@ -281,7 +275,7 @@ def _as_shares(task: "Task", *, is_pooled: bool) -> "Source":
         totals.put(distinct, sums)
     known = totals.read(0, count) if task.workspace.crew else totals
 
-    def shared(rows: "Rows") -> "Rows":
+    def shared(rows: Rows) -> Rows:
         groups, weights = weighed(rows)
         whole = np.maximum(known.take(groups), 1e-300) * (1 - 1e-12)  # for the sum's rounding
         return rows._replace(weights=weights / whole)

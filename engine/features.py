@@ -32,11 +32,12 @@ from shoal.engine.metrics import (
 )
 from shoal.engine.options import LARGEST, length, metres
 from shoal.engine.scans import changed
+lazy from shoal.engine.rulers.things import Ruler
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # a field would load a lazy import
     from shoal.engine.rulers.sparse import Vocabulary
-    from shoal.engine.rulers.things import Ruler
     from shoal.engine.shelf import Shelf
+
 
 EARTH_RADIUS = 6_371_008.8
 
@@ -70,8 +71,8 @@ class Space:
         float, ...
     ] = ()  # the most that the last features may differ by; they lead a point
     options: dict[str, Any] = field(default_factory=dict)  # see `Algorithm.shaping`
-    shelf: "Shelf | None" = field(default=None, compare=False)
-    vocabulary: "Vocabulary | None" = field(default=None, compare=False)
+    shelf: Shelf | None = field(default=None, compare=False)
+    vocabulary: Vocabulary | None = field(default=None, compare=False)
 
     def stored(self) -> dict[str, Any]:
         """As JSON, without its shelf and vocabulary."""
@@ -79,7 +80,7 @@ class Space:
         return {name: getattr(self, name) for name in plain} | {"fit": asdict(self.fit)}
 
     @cached_property
-    def ruler(self) -> "Ruler | None":
+    def ruler(self) -> Ruler | None:
         """What measures its rows, if they are not plain points."""
         return None
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -23,8 +23,6 @@ from shoal.engine.slabs import UNWEIGHTED, check_range
 from shoal.engine.spill import Spool, Vector
 from shoal.engine.tree_joins import Tree, Walk, begin, rows_of, to_box
 from shoal.engine.workspace import Workspace
-
-Result = TypeVar("Result")
 
 
 @dataclass
@@ -51,7 +49,7 @@ class Tile:
         return self.tree.points(rows)
 
     @classmethod
-    def of(cls, workspace: Workspace, ball: Ball, rows: Rows) -> "Tile":
+    def of(cls, workspace: Workspace, ball: Ball, rows: Rows) -> Tile:
         index = BoxTree(workspace, ball, rows.points)
         order = np.append(index.order, index.order[[-1] * (-len(index.order) % WIDE)])
         weights = UNWEIGHTED if rows.weights is None else rows.weights.take(order)
@@ -90,13 +88,13 @@ class Forest:
         check_range(0, float((highs - lows).max(initial=0)) if ball.radius == math.inf else 0)
 
     @staticmethod
-    def of(workspace: Workspace, ball: Ball, source: Source, space: Space) -> "Forest":
+    def of(workspace: Workspace, ball: Ball, source: Source, space: Space) -> Forest:
         pages = source.pages(bytes_per_row(space))
         readers = (partial(pages.read, tile) for tile in pages.tiles)
         return _made(space, workspace, ball, readers, is_one=len(pages.tiles) == 1)
 
     @staticmethod
-    def loose(workspace: Workspace, ball: Ball, source: Source, space: Space) -> "Forest":
+    def loose(workspace: Workspace, ball: Ball, source: Source, space: Space) -> Forest:
         """Of rows as they come, which is quicker to build and slower to search."""
         size = max(
             WIDE, min(workspace.work_bytes // (workspace.tasks * bytes_per_row(space)), 1 << 16)
@@ -114,7 +112,9 @@ class Forest:
     def __getitem__(self, number: int) -> Tile:
         return self._only or self.tiles[number]
 
-    def map(self, task: Callable[[int], Result], stage: str | None = None) -> Iterator[Result]:
+    def map[Result](
+        self, task: Callable[[int], Result], stage: str | None = None
+    ) -> Iterator[Result]:
         """`task` of each tile's number, in order."""
         progress = self.workspace.progress
         if stage:
@@ -169,7 +169,7 @@ class Forest:
 def _made(space: Space, *arguments: Any, is_one: bool) -> Forest:
     if space.ruler is None:
         return Forest(*arguments, is_one=is_one)
-    from shoal.engine.rulers.scanned import Scanned
+    from shoal.engine.rulers.scanned import Scanned  # these subclass Forest
     from shoal.engine.rulers.searched import Searched
 
     forest = (Searched if space.ruler.has_index else Scanned)(*arguments, is_one=is_one)

@@ -7,7 +7,6 @@ So groups come in the order of their digests, and each keeps its rows in source 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, groupby, pairwise
 from operator import itemgetter
-from typing import TypeVar
 
 import numpy as np
 
@@ -20,9 +19,7 @@ from shoal.engine.slabs import UNWEIGHTED, Slab, Slabs
 from shoal.engine.task import Task
 from shoal.engine.workspace import Workspace
 
-Known = TypeVar("Known")
-Result = TypeVar("Result")
-Keyed = tuple[Slab, Array | None]  # rows, and the digest of each one's group
+type Keyed = tuple[Slab, Array | None]  # rows, and the digest of each one's group
 
 MOST_GROUPS = 1_000_000
 
@@ -41,7 +38,7 @@ def each_group(task: Task) -> Iterator[tuple[bytes, Slabs]]:
         yield b"", rows
 
 
-def over_groups(
+def over_groups[Known, Result](
     task: Task, find: Callable[[bytes], Known], work: Callable[[bytes, Slabs, Known], Result]
 ) -> Iterator[Result]:
     """`work` of each group, with what `find` gives here for its digest.

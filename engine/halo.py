@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,8 +15,6 @@ from shoal.engine.metrics import Ball, Chebyshev, fold
 from shoal.engine.scans import Excerpt, Later, results
 from shoal.engine.spill import Vector
 from shoal.engine.workspace import Workspace
-
-Result = TypeVar("Result")
 
 
 class Chunk(NamedTuple):
@@ -104,7 +102,7 @@ class _Stretches(dict[int, Any]):
         return self[start]
 
 
-def over_tiles(
+def over_tiles[Result](
     workspace: Workspace, pages: Pages, density: Density | None, task: Callable[..., Result],
     *vectors: Vector,
 ) -> Iterator[Result]:  # fmt: skip

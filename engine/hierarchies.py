@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
+
+lazy import numpy as np
 
 from shoal.engine.declaration import (
     Algorithm,
@@ -12,11 +14,18 @@ from shoal.engine.declaration import (
 )
 from shoal.engine.errors import InputError
 from shoal.engine.options import at_least, choice, distance, fraction, length, option, switch, whole
-
-if TYPE_CHECKING:
-    from shoal.engine.features import Space
-    from shoal.engine.labels import Labels, Structure
-    from shoal.engine.task import Task
+lazy from shoal.engine.features import Space
+lazy from shoal.engine.forest import Forest
+lazy from shoal.engine.grid import grid_labels, grid_structure
+lazy from shoal.engine.hdbscan import hdbscan_labels
+lazy from shoal.engine.k_distances import KDistances
+lazy from shoal.engine.labels import Labels, Structure
+lazy from shoal.engine.nested import cluster_nested, flat_cut, spanning_structure, tree_of
+lazy from shoal.engine.optics import cluster_order
+lazy from shoal.engine.order_labels import order_labels, with_borders
+lazy from shoal.engine.spill import Vector
+lazy from shoal.engine.task import Task
+lazy from shoal.engine.xi import xi_clusters
 
 
 def _cut_count_option() -> Any:
@@ -37,24 +46,22 @@ class Nested(Algorithm):
     def has_tree(self) -> bool:
         return True
 
-    def cluster(self, task: "Task") -> "Labels":
-        from shoal.engine.nested import cluster_nested
-
+    def cluster(self, task: Task) -> Labels:
         return cluster_nested(task, self)
 
-    def build(self, task: "Task") -> "Structure":
+    def build(self, task: Task) -> Structure:
         raise NotImplementedError
 
-    def extract(self, task: "Task", structure: "Structure") -> "Labels":
+    def extract(self, task: Task, structure: Structure) -> Labels:
         """The labels of the structure's items."""
         raise NotImplementedError
 
-    def complete(self, task: "Task", labels: "Labels") -> "Labels":
+    def complete(self, task: Task, labels: Labels) -> Labels:
         """Whatever is left to do once the labels are the rows'."""
         return labels
 
 
-def _for_sample(space: "Space", min_samples: int, weight: float) -> int:
+def _for_sample(space: Space, min_samples: int, weight: float) -> int:
     """Enough to take in a few sampled rows."""
     return max(min_samples, math.ceil(space.few_rows * weight))
 
@@ -94,14 +101,10 @@ class GridClustering(Nested):
     def check(self) -> None:
         self.check_one_cut()
 
-    def build(self, task: "Task") -> "Structure":
-        from shoal.engine.grid import grid_structure
-
+    def build(self, task: Task) -> Structure:
         return grid_structure(task.workspace, task.space, task.source, self)
 
-    def extract(self, task: "Task", structure: "Structure") -> "Labels":
-        from shoal.engine.grid import grid_labels
-
+    def extract(self, task: Task, structure: Structure) -> Labels:
         return grid_labels(task, structure, self)
 
 
@@ -114,14 +117,10 @@ class SingleLink(Nested):
     metric: str | None
     p: float | str | None
 
-    def build(self, task: "Task") -> "Structure":
-        from shoal.engine.nested import spanning_structure
-
+    def build(self, task: Task) -> Structure:
         return spanning_structure(task, self.p, None)
 
-    def extract(self, task: "Task", structure: "Structure") -> "Labels":
-        from shoal.engine.nested import flat_cut, tree_of
-
+    def extract(self, task: Task, structure: Structure) -> Labels:
         return flat_cut(task, tree_of(task, structure), self.n_clusters, self.height)
 
 
@@ -165,18 +164,14 @@ class HDBSCAN(Measured, Nested):
         changed = Algorithm.recut(replace(self, **flat), given)
         return replace(changed, min_samples=self.min_samples or self.min_cluster_size)
 
-    def on_sample(self, space: "Space", rows: float, weight: float) -> tuple[Self, None]:
+    def on_sample(self, space: Space, rows: float, weight: float) -> tuple[Self, None]:
         wanted = self.min_samples or self.min_cluster_size
         return replace(self, min_samples=_for_sample(space, wanted, weight)), None
 
-    def build(self, task: "Task") -> "Structure":
-        from shoal.engine.nested import spanning_structure
-
+    def build(self, task: Task) -> Structure:
         return spanning_structure(task, self.p, self.min_samples or self.min_cluster_size)
 
-    def extract(self, task: "Task", structure: "Structure") -> "Labels":
-        from shoal.engine.hdbscan import hdbscan_labels
-
+    def extract(self, task: Task, structure: Structure) -> Labels:
         return hdbscan_labels(task, structure, self)
 
 
@@ -242,24 +237,16 @@ class OPTICS(Measured, Nested):
             raise InputError("a cut at --eps takes no other option")
         return Algorithm.recut(replace(self, eps=None, cluster_method=None), given)
 
-    def choose(self, task: "Task") -> dict[str, Any]:
+    def choose(self, task: Task) -> dict[str, Any]:
         if self.max_eps is not None or task.sample:
             return {}
-        from shoal.engine.k_distances import KDistances
-
         found = KDistances(task, self.p, self.min_samples).largest()
         return {} if found is None else {"max_eps": max(found, self._cut or found, key=length)}
 
-    def on_sample(self, space: "Space", rows: float, weight: float) -> tuple[Self, None]:
+    def on_sample(self, space: Space, rows: float, weight: float) -> tuple[Self, None]:
         return replace(self, min_samples=_for_sample(space, self.min_samples, weight)), None
 
-    def build(self, task: "Task") -> "Structure":
-        import numpy as np
-
-        from shoal.engine.forest import Forest
-        from shoal.engine.optics import cluster_order
-        from shoal.engine.spill import Vector
-
+    def build(self, task: Task) -> Structure:
         workspace, space, rows = task.workspace, task.space, task.source.rows
         limit = "inf" if self.max_eps is None else self.max_eps
         ball = space.anywhere(self.p) if limit == "inf" else space.ball(limit, self.p)
@@ -270,17 +257,12 @@ class OPTICS(Measured, Nested):
             "counts": Vector.holding(workspace, np.array([rows, self.min_samples])),
         }
 
-    def extract(self, task: "Task", structure: "Structure") -> "Labels":
-        from shoal.engine.order_labels import order_labels
-        from shoal.engine.xi import xi_clusters
-
+    def extract(self, task: Task, structure: Structure) -> Labels:
         order, (items, min_samples) = structure["order"], structure["counts"].read(0, 2).tolist()
         least = self.min_cluster_size or min_samples
         clusters = xi_clusters(task.workspace, order, self.xi, min_samples, least)
         level = None if self._cut is None else task.space.level(self._cut)
         return order_labels(task, order, items, clusters, level)
 
-    def complete(self, task: "Task", labels: "Labels") -> "Labels":
-        from shoal.engine.order_labels import with_borders
-
+    def complete(self, task: Task, labels: Labels) -> Labels:
         return labels if self._cut is None else with_borders(task, labels, self._cut, self.p)

@@ -12,20 +12,18 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 from numba.core import caching
 from numba.extending import overload
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 _COMPILED = b"numba", b".jit ", b"\nSKIPPED =", b"\nLARGEST ="  # code, or constants that it freezes
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 INLINE_OPTIONS = {**_OPTIONS, "forceinline": True, "no_cpython_wrapper": True}
 
 
-def kernel(function: Function) -> Function:
+def kernel[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile on first use, and keep the machine code on disk."""
     dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
     dispatcher.__reduce_ex__ = lambda _: function.__qualname__  # so a copy has the same cache
@@ -34,12 +32,12 @@ def kernel(function: Function) -> Function:
     return cast(Function, dispatcher)
 
 
-def inline(function: Function) -> Function:
+def inline[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile into the kernels that call it. It cannot be called from Python."""
     return cast(Function, numba.njit(**INLINE_OPTIONS)(function))
 
 
-def by_class(function: Function) -> Function:
+def by_class[Function: Callable[..., Any]](function: Function) -> Function:
     """In kernels, a call is one of the method with its name, of the NamedTuple that comes first.
 
     So each class gets its own machine code, which a function passed as a value would not.

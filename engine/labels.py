@@ -14,8 +14,9 @@ import numpy as np
 from shoal.engine.arrays import Array, Floats, Ints, Mask
 from shoal.engine.spill import Spool, Vector
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # a field would load a lazy import
     from shoal.engine.models import Models
+
 
 SKIPPED = -2
 NOISE = -1
@@ -30,7 +31,7 @@ TREE_NODE = np.dtype(
 )
 """A root's parent is -1. `part` is the one part that all the node's rows are in, or SKIPPED."""
 
-Structure = dict[str, Vector]  # see `nested`
+type Structure = dict[str, Vector]  # see `nested`
 
 
 class Extras(NamedTuple):
@@ -52,7 +53,7 @@ class Labels(NamedTuple):
     measures: Extras | None = None  # of each row
     figures: Extras | None = None  # of each part
     has_medoids: bool = False  # whether CORE marks each part's medoid
-    models: "Models | None" = None  # these label new rows,
+    models: Models | None = None  # these label new rows,
     reach: tuple[Any, Any] | None = None  # or the rows marked ANCHOR do, within this eps and p
     radii: Floats | float | None = None  # or the nearest row does, within its part's radius
     members: Spool[Ints] | None = None  # (set, part) pairs, if codes name sets of parts

@@ -20,7 +20,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 from shoal.engine.arrays import Floats
 from shoal.engine.jit import inline
 
-Lanes = Any  # has no Python value: it exists only inside kernels
+type Lanes = Any  # has no Python value: it exists only inside kernels
 
 NARROW = 8
 WIDE = 32

@@ -41,7 +41,7 @@ _MARGIN = 1e-9  # bounds are loosened by far more than rounding can tighten them
 _MOST_COMPARED_CENTRES = 1024
 _WINDOW = 4096
 
-_Far = tuple[Slab, Floats, Array]  # rows, their totals to their centres, and their labels
+type _Far = tuple[Slab, Floats, Array]  # rows, their totals to their centres, and their labels
 
 
 class Limits(NamedTuple):

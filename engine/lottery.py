@@ -17,7 +17,7 @@ from shoal.engine.slabs import Slab, Slabs, weight_at
 
 _MOST_SAMPLE_BYTES = 12 << 20
 
-Entries = tuple[Slab, Floats]  # rows, and the priority of each
+type Entries = tuple[Slab, Floats]  # rows, and the priority of each
 
 
 @inline

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from shoal.engine import lottery
 from shoal.engine.access import Rows
@@ -13,8 +13,7 @@ from shoal.engine.partitioners import Partitioner
 from shoal.engine.sampling import index_sample
 from shoal.engine.slabs import Slabs, slab_of
 from shoal.engine.task import Task
-
-Asked = TypeVar("Asked", bound=Partitioner)
+lazy from shoal.engine.rulers.tabled import Tabled
 
 _MOST_RESTARTS = 10
 _TABLED_ROWS = 2400  # whose table of distances any budget can hold
@@ -28,7 +27,7 @@ class Earlier(NamedTuple):
 
 
 @dataclass
-class Method(Generic[Asked]):
+class Method[Asked: Partitioner]:
     task: Task
     asked: Asked
     rows: Slabs
@@ -75,8 +74,6 @@ def method_for(
     """
     kind = asked.method()
     if task.space.ruler is not None and isinstance(asked, Measured):
-        from shoal.engine.rulers.tabled import Tabled
-
         kind, size = Tabled, size or (None if getattr(asked, "exact", False) else _TABLED_ROWS)
     size = size or asked.usual_sample(rows.axes, rows.rows)
     if size is None or size >= rows.rows:

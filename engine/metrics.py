@@ -95,7 +95,7 @@ class ScaledMinkowski(NamedTuple):
         return total
 
 
-Metric = Euclidean | Manhattan | Chebyshev | WholeMinkowski | Minkowski | ScaledMinkowski
+type Metric = Euclidean | Manhattan | Chebyshev | WholeMinkowski | Minkowski | ScaledMinkowski
 
 
 class Mixed(NamedTuple):

@@ -32,7 +32,7 @@ from shoal.engine.lanes import (
 )
 from shoal.engine.metrics import Euclidean, Mixed, fold, root
 
-Measure = Any  # a `Metric`, `Mixed` or a `Lookup`; outside kernels, also a `Ruler`
+type Measure = Any  # a `Metric`, `Mixed` or a `Lookup`; outside kernels, also a `Ruler`
 
 _RULED_VALUES = 1 << 19
 

@@ -5,7 +5,6 @@ or sampled rows, or GRID's peaks. If they are not the rows, "places" has each ro
 """
 
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -21,12 +20,10 @@ from shoal.engine.spanning import spanning_edges
 from shoal.engine.spanning_search import GROUP, HIGH, LOW, TOTAL
 from shoal.engine.spill import Spool, Vector
 from shoal.engine.task import Task
-
-if TYPE_CHECKING:
-    from shoal.engine.hierarchies import Nested
+lazy from shoal.engine.hierarchies import Nested
 
 
-def cluster_nested(task: Task, asked: "Nested") -> Labels:
+def cluster_nested(task: Task, asked: Nested) -> Labels:
     structure, facts = task.structure, {}
     if structure is None and (sample := Sample.of(task, asked)):
         structure, facts = sample.adapted.build(sample.task), sample.facts

@@ -13,12 +13,13 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
+
+lazy import numpy as np
 
 from shoal.engine.errors import InputError, brief, suggestion
 
-Parser = Callable[[Any], Any]
-Declared = TypeVar("Declared")
+type Parser = Callable[[Any], Any]
 
 METRES = {"m": 1.0, "km": 1000.0, "mi": 1609.344, "ft": 0.3048, "nmi": 1852.0}
 LARGEST = 1e150  # of a coordinate or a distance: squares and their sums must stay finite
@@ -59,7 +60,7 @@ def values_of(declaration: Any) -> dict[str, Any]:
     return {each.name: getattr(declaration, each.name) for each in options_of(declaration)}
 
 
-def parsed(declaration: type[Declared], given: dict[str, Any]) -> Declared:
+def parsed[Declared](declaration: type[Declared], given: dict[str, Any]) -> Declared:
     """An instance with the given values in canonical form. None stands for the default."""
     options = {each.name: each for each in options_of(declaration)}
     values = {}
@@ -143,8 +144,6 @@ def _count(value: Any) -> int:
 
 def nested_numbers(value: Any) -> list[Any]:
     """An array, or lists of lists, or the same as JSON."""
-    import numpy as np
-
     with suppress(TypeError, ValueError, RecursionError):
         array = np.array(json.loads(value) if isinstance(value, str) else value, float)
         if array.ndim and array.size and (np.abs(array) <= LARGEST).all():

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from shoal.engine.declaration import (
     DOCUMENTS,
@@ -28,11 +28,13 @@ from shoal.engine.options import (
     switch,
     whole,
 )
-
-if TYPE_CHECKING:
-    from shoal.engine.labels import Labels
-    from shoal.engine.method import Method
-    from shoal.engine.task import Task
+lazy from shoal.engine import bisecting, online
+lazy from shoal.engine.algorithms import ALGORITHMS
+lazy from shoal.engine.labels import Labels
+lazy from shoal.engine.method import Method
+lazy from shoal.engine.partition import partition
+lazy from shoal.engine.rulers.topics import Topics
+lazy from shoal.engine.task import Task
 
 _COUNT_HELP = "How many clusters: a number, a range to choose from such as 2..20, or auto."
 _MOST_AUTOMATIC = 20
@@ -126,7 +128,7 @@ class Partitioner(Algorithm):
         """The size of the sample that it takes of so many rows without being told to."""
         return None
 
-    def method(self) -> type["Method[Any]"]:
+    def method(self) -> type[Method[Any]]:
         module, name = self.fitted_by.split(".")
         found: type[Method[Any]] = getattr(import_module(f"shoal.engine.{module}"), name)
         return found
@@ -135,9 +137,7 @@ class Partitioner(Algorithm):
         if self.centres and list(self.counts) != [len(self.centres)]:
             raise InputError(f"init has {len(self.centres)} centres, but k is {self.n_clusters}")
 
-    def cluster(self, task: "Task") -> "Labels":
-        from shoal.engine.partition import partition
-
+    def cluster(self, task: Task) -> Labels:
         return partition(task, self)
 
 
@@ -176,13 +176,9 @@ class KMeans(Partitioner):
     def suits_index(self) -> bool:
         return self.variant != "macqueen" and not self.is_ruled
 
-    def method(self) -> type["Method[Any]"]:
+    def method(self) -> type[Method[Any]]:
         if self.is_ruled:
-            from shoal.engine.rulers.topics import Topics
-
             return Topics
-        from shoal.engine import bisecting, online
-
         variants: dict[str, type[Method[Any]]] = {
             "macqueen": online.MacQueen,
             "minibatch": online.MiniBatch,
@@ -404,8 +400,6 @@ class Birch(Partitioner):
     @property
     def inner(self) -> Partitioner:
         """The method of phase 3."""
-        from shoal.engine.algorithms import ALGORITHMS
-
         declared: Any = ALGORITHMS[self.then]
         count = "n_components" if declared is GaussianMixture else "n_clusters"
         made: Partitioner = declared(**{count: self.n_clusters}, metric=self.metric)

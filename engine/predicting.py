@@ -36,7 +36,7 @@ class Radii(NamedTuple):
     values: Floats
 
     @classmethod
-    def by_id(cls, radii: Floats | float, ids: Vector) -> "Radii":
+    def by_id(cls, radii: Floats | float, ids: Vector) -> Radii:
         if isinstance(radii, float):
             return cls(np.empty(0, np.int64), np.array([radii]))
         own = ids.read(0, len(radii))

@@ -36,14 +36,14 @@ class Found(NamedTuple):
     measures: Floats
 
     @classmethod
-    def room(cls, size: int) -> "Found":
+    def room(cls, size: int) -> Found:
         return cls(np.empty(size, np.int64), np.empty(size, np.int64), np.empty(size))
 
     @classmethod
-    def joined(cls, parts: list["Found"]) -> "Found":
+    def joined(cls, parts: list[Found]) -> Found:
         return cls(*map(np.concatenate, zip(cls.room(0), *parts, strict=True)))
 
-    def chosen(self, which: Ints | slice | np.ndarray) -> "Found":
+    def chosen(self, which: Ints | slice | np.ndarray) -> Found:
         return Found(self.queries[which], self.items[which], self.measures[which])
 
 

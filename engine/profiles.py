@@ -128,7 +128,7 @@ class Tags:
         return np.asarray(np.minimum(sums / self.weights[rows].sum(), 1))
 
 
-Attribute = Numbers | Tags
+type Attribute = Numbers | Tags
 
 
 def ranked(attributes: list[Attribute], rows: Ints) -> list[tuple[Attribute, list[Finding]]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -15,8 +15,6 @@ from shoal.engine.shuffle import scatter
 from shoal.engine.slabs import Slab, Slabs
 from shoal.engine.spill import Spool, Vector
 from shoal.engine.task import Task
-
-Result = TypeVar("Result")
 
 
 class Labelled:
@@ -32,7 +30,7 @@ class Labelled:
         return vars(self)
 
 
-def assigned(
+def assigned[Result](
     space: Space, rows: Slabs, model: Model, width: int,
     more: Callable[[Slab], Result],
 ) -> Iterable[tuple[Slab, Assigned, Result]]:  # fmt: skip

@@ -23,6 +23,7 @@ from shoal.engine.metrics import Ball, anywhere
 from shoal.engine.spill import Vector
 from shoal.engine.task import Task
 from shoal.engine.workspace import Workspace
+lazy from shoal.engine.rulers.things import Things
 
 
 def central_rows(rows: Rows, starts: Ints) -> Rows:
@@ -85,7 +86,7 @@ class Sample:
     reach: Ball | None
 
     @classmethod
-    def of(cls, task: Task, algorithm: Algorithm) -> "Sample | None":
+    def of(cls, task: Task, algorithm: Algorithm) -> Sample | None:
         """A sample that would have every row is none."""
         if task.sample is None:
             return None
@@ -123,8 +124,6 @@ class Sample:
         workspace, source, points = self.whole.workspace, self.whole.source, self.rows.points[among]
         space = self.whole.space
         if space.ruler is not None:
-            from shoal.engine.rulers.things import Things
-
             sample: Any = Things.of(workspace, self.reach or space.anywhere(), space.ruler, points)
         elif self.reach is None:
             p = space.order(getattr(self.adapted, "p", None))

@@ -10,17 +10,12 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from operator import getitem
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 
 from shoal.engine.spill import Sized, Spool, Vector, rebatched
 from shoal.engine.workspace import Crew, Workspace
-
-Block = TypeVar("Block")
-Kept = TypeVar("Kept", bound=Sized)
-Result = TypeVar("Result")
-State = TypeVar("State")
 
 
 class Later:
@@ -33,7 +28,7 @@ class Later:
         return _called, (self.task, self._arguments)
 
 
-def _called(task: Callable[..., Result], arguments: Sequence[Any]) -> Result:
+def _called[Result](task: Callable[..., Result], arguments: Sequence[Any]) -> Result:
     return task(*arguments)
 
 
@@ -50,7 +45,7 @@ class Excerpt:
 
 
 @dataclass
-class Afar(Generic[Block]):
+class Afar[Block]:
     """Blocks that a crew holds, or would make from those it holds. A task gets them as a spool."""
 
     workspace: Workspace
@@ -84,7 +79,7 @@ def results(crew: Crew, works: Iterable[Any]) -> Iterator[Any]:
         yield crew.result(pending.popleft())
 
 
-def shared_out(
+def shared_out[Result](
     workspace: Workspace, task: Callable[[Any], Result], items: Iterable[Any]
 ) -> Iterator[Result]:
     """`workspace.map`, or the same on its crew."""
@@ -93,7 +88,7 @@ def shared_out(
     return results(workspace.crew, (Later(task, item) for item in items))
 
 
-def changed(
+def changed[Block, Result](
     blocks: Iterable[Block], task: Callable[[Block], Result], run: Callable[..., Any] = map
 ) -> Iterable[Result]:
     """`task` of each block, when that is needed. Here, `run` maps it."""
@@ -102,7 +97,7 @@ def changed(
     return run(task, blocks)  # type: ignore[no-any-return]
 
 
-def placed(
+def placed[Result](
     blocks: Iterable[Any], task: Callable[..., Result], *vectors: Vector,
     run: Callable[..., Any] = map,
 ) -> Iterable[Result]:  # fmt: skip
@@ -123,7 +118,7 @@ def placed(
     return run(lambda item: task(*item), items())  # type: ignore[no-any-return]
 
 
-def kept(workspace: Workspace, blocks: Iterable[Kept]) -> "Spool[Kept] | Afar[Kept]":
+def kept[Kept: Sized](workspace: Workspace, blocks: Iterable[Kept]) -> Spool[Kept] | Afar[Kept]:
     """Those that have rows, to be scanned again and again."""
     if not isinstance(blocks, Afar):
         return Spool.of(workspace, blocks)
@@ -134,7 +129,7 @@ def kept(workspace: Workspace, blocks: Iterable[Kept]) -> "Spool[Kept] | Afar[Ke
     )
 
 
-def chained(first: Iterable[Block], second: Iterable[Block]) -> Iterable[Block]:
+def chained[Block](first: Iterable[Block], second: Iterable[Block]) -> Iterable[Block]:
     """Both are here, or both afar."""
     if isinstance(first, Afar) and isinstance(second, Afar):
         return Afar(first.workspace, first.parts + second.parts, first.sizes + second.sizes)
@@ -167,23 +162,27 @@ class _Span:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, rows: slice) -> "_Span":
+    def __getitem__(self, rows: slice) -> _Span:
         return _Span(self.part, self.rows[rows])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getitem, (self.part, slice(self.rows.start, self.rows.stop))
 
 
-def _stepped(step: Callable[[State, Block], State], block: Block, state: State) -> State:
+def _stepped[State, Block](
+    step: Callable[[State, Block], State], block: Block, state: State
+) -> State:
     return step(state, block)
 
 
-def fold(blocks: Iterable[Block], step: Callable[[State, Block], State], state: State) -> State:
+def fold[Block, State](
+    blocks: Iterable[Block], step: Callable[[State, Block], State], state: State
+) -> State:
     """The state after each block in turn. Afar, it travels to them, so sums keep their order."""
     return folds(blocks, step, [state])[0]
 
 
-def folds(
+def folds[Block, State](
     blocks: Iterable[Block], step: Callable[[State, Block], State], states: list[State],
     run: Callable[..., Any] = map,
 ) -> list[State]:  # fmt: skip

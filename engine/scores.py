@@ -17,6 +17,7 @@ from shoal.engine.metrics import root
 from shoal.engine.models import Assigned, Mixture, Model
 from shoal.engine.nearest import Measure, tiled, to_point
 from shoal.engine.slabs import Slab, weight_at
+lazy from shoal.engine.rulers.tabled import numbered
 
 STRONG, USABLE, WEAK = 0.7, 0.5, 0.25
 
@@ -58,7 +59,7 @@ class Scores:
             return None
         return float((self.silhouettes * self.weights).sum() / self.weights.sum())
 
-    def is_clearly_better(self, other: "Scores") -> bool:
+    def is_clearly_better(self, other: Scores) -> bool:
         gain = float(other.costs.sum() - self.costs.sum())
         if isinstance(self.model, Mixture):
             return bool(-gain > _CLEARLY * self.weights.sum())
@@ -93,8 +94,6 @@ def classic_silhouette(space: Space, model: Model, sample: Slab, *, is_all: bool
     if len(present) < 2:
         return None
     if space.alone.ruler is not None:
-        from shoal.engine.rulers.tabled import numbered
-
         space, sample = numbered(space.alone.ruler, sample)
     weights = sample.every_weight
     selves = np.minimum(weights, 1) if is_all else weights

@@ -73,7 +73,7 @@ class Shelf:
         elif is_own.any():
             self._read(self._file, *own)
 
-    def adopted(self, other: "Shelf", values: Floats, handle: slice) -> Floats:
+    def adopted(self, other: Shelf, values: Floats, handle: slice) -> Floats:
         """Rows whose handles were another shelf's, once their values are on this one."""
         values, rows = values.copy(), np.flatnonzero(values[:, handle.start] >= 0)
         sizes = values[rows, handle.stop - 1].cumsum() // _READ_BYTES

@@ -18,7 +18,7 @@ _SAMPLED_PER_SHARE = 128
 _SHORT_RUN = 32
 _MOST_DEALT_BYTES = 8 << 20
 
-Router = Callable[[Array], Array]  # the share that each row of a block belongs to
+type Router = Callable[[Array], Array]  # the share that each row of a block belongs to
 
 
 class Scan(Protocol):

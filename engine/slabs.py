@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, groupby
 from operator import getitem, itemgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,9 +21,6 @@ from shoal.engine.jit import inline, kernel
 from shoal.engine.scans import Afar, Later, changed, fold, kept, placed, recut
 from shoal.engine.spill import Vector
 from shoal.engine.workspace import Workspace
-
-Result = TypeVar("Result")
-State = TypeVar("State")
 
 UNWEIGHTED = np.empty(0)
 
@@ -47,7 +44,7 @@ class Slab:
     def __len__(self) -> int:
         return len(self.points)
 
-    def __getitem__(self, rows: slice | Array) -> "Slab":
+    def __getitem__(self, rows: slice | Array) -> Slab:
         weights = self.weights[rows] if len(self.weights) else UNWEIGHTED
         return Slab(self.points[rows], weights, self.numbers[rows], self.keys[rows])
 
@@ -60,13 +57,13 @@ class Slab:
         return self.weights if len(self.weights) else np.ones(len(self))
 
     @classmethod
-    def of(cls, points: Floats, weights: Floats = UNWEIGHTED, start: int = 0) -> "Slab":
+    def of(cls, points: Floats, weights: Floats = UNWEIGHTED, start: int = 0) -> Slab:
         """Points that are no source's rows."""
         numbers = np.arange(start, start + len(points))
         return cls(points, weights, numbers, numbers)
 
     @classmethod
-    def joined(cls, slabs: Sequence["Slab"]) -> "Slab":
+    def joined(cls, slabs: Sequence[Slab]) -> Slab:
         return cls(*map(np.concatenate, zip(*(vars(s).values() for s in slabs), strict=True)))
 
 
@@ -119,17 +116,17 @@ class Slabs:
         self._run: Any = map if self.rows <= self._size else workspace.map
 
     @classmethod
-    def of(cls, workspace: Workspace, slab: Slab) -> "Slabs":
+    def of(cls, workspace: Workspace, slab: Slab) -> Slabs:
         return cls(workspace, [slab], slab.points.shape[1], len(slab))
 
     def __iter__(self) -> Iterator[Slab]:
         return iter(self.kept)
 
-    def map(self, task: Callable[[int, Slab], Result]) -> Iterable[Result]:
+    def map[Result](self, task: Callable[[int, Slab], Result]) -> Iterable[Result]:
         """One scan: in order, `task` of the count of rows before each slab, and of the slab."""
         return placed(self.kept, task, run=self._run)
 
-    def by_runs(self, task: Callable[[Iterable[Slab]], Result]) -> Iterable[Result]:
+    def by_runs[Result](self, task: Callable[[Iterable[Slab]], Result]) -> Iterable[Result]:
         """One scan: in order, `task` of the pieces of each run."""
         size = run_rows(self.axes)
 
@@ -154,7 +151,7 @@ class Slabs:
             return [[Later(np.zeros, size, kind) for kind in kinds] for size in self.kept.sizes]
         return [Vector(self.workspace, self.rows, kind) for kind in kinds]
 
-    def sweep(
+    def sweep[Result, State](
         self, marks: list[Any], task: Callable[..., Result],
         step: Callable[[State, tuple[Slab, Result]], State], state: State,
     ) -> State:  # fmt: skip
@@ -180,10 +177,10 @@ class Slabs:
     def whole(self) -> Slab:
         return Slab.joined(list(self))
 
-    def changed(self, change: Callable[[Slab], Slab]) -> "Slabs":
+    def changed(self, change: Callable[[Slab], Slab]) -> Slabs:
         return Slabs(self.workspace, changed(self.kept, change, self._run), self.axes, self.rows)
 
-    def with_some_weight(self) -> "Slabs":
+    def with_some_weight(self) -> Slabs:
         """Rows that all weigh nothing count alike."""
         if any(changed(self.kept, lambda slab: not len(slab.weights) or slab.weights.any())):
             return self

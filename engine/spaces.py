@@ -5,6 +5,8 @@ from typing import Any
 from shoal.engine.arrays import Floats
 from shoal.engine.declaration import DOCUMENTS, SHAPES, is_function
 from shoal.engine.features import Fit, Space
+lazy from shoal.engine.rulers import spaces
+lazy from shoal.engine.rulers.shape_space import ShapeSpace
 
 
 class RawSpace(Space):
@@ -18,14 +20,10 @@ def space_for(features: int, metric: str | None, **fields: Any) -> Space:
     kind = RawSpace if fields.get("options", {}).get("is_raw") else Space
     has_predicate = fields.get("options", {}).get("predicate")
     if metric == SHAPES:
-        from shoal.engine.rulers.shape_space import ShapeSpace
-
         kind = ShapeSpace
     elif (
         metric in (DOCUMENTS, "jaccard", "gower", "hamming") or is_function(metric) or has_predicate
     ):
-        from shoal.engine.rulers import spaces
-
         kinds = {
             DOCUMENTS: spaces.SparseSpace,
             "jaccard": spaces.SparseSpace,

@@ -8,7 +8,7 @@ import threading
 import weakref
 from array import array
 from collections.abc import Callable, Iterable, Iterator
-from typing import IO, Any, Generic, Protocol, TypeVar
+from typing import IO, Any, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -30,11 +30,7 @@ class Sliceable(Sized, Protocol):
     def __getitem__(self, rows: slice, /) -> Any: ...
 
 
-Block = TypeVar("Block", bound=Sized)
-Sliced = TypeVar("Sliced", bound=Sliceable)
-
-
-class Spool(Generic[Block]):
+class Spool[Block: Sized]:
     """Blocks of rows that are appended, then scanned in order as often as needed."""
 
     def __init__(self, workspace: Workspace) -> None:
@@ -49,7 +45,7 @@ class Spool(Generic[Block]):
         weakref.finalize(self, lambda held=self._reserved: workspace.release(held[0]))  # type: ignore[misc]
 
     @classmethod
-    def of(cls, workspace: Workspace, blocks: Iterable[Block]) -> "Spool[Block]":
+    def of(cls, workspace: Workspace, blocks: Iterable[Block]) -> Spool[Block]:
         """The blocks that have rows."""
         spool = cls(workspace)
         spool.extend(blocks)
@@ -112,7 +108,7 @@ class Vector:
             self._lock = threading.Lock()
 
     @classmethod
-    def holding(cls, workspace: Workspace, values: Array) -> "Vector":
+    def holding(cls, workspace: Workspace, values: Array) -> Vector:
         """Of values that are in memory anyway."""
         vector = cls(workspace, 0, (values.dtype, values.shape[1:]))
         vector.resident, vector._length = values, len(values)
@@ -197,7 +193,7 @@ def grouped(keys: Array) -> Iterator[tuple[int, Ints]]:
         yield key, order[ends[key] - counts[key] : ends[key]]
 
 
-def rebatched(
+def rebatched[Sliced: Sliceable](
     blocks: Iterable[Sliced], rows: int, join: Callable[[list[Any]], Any] = np.concatenate
 ) -> Iterator[Sliced]:
     """The same rows in the same order, in blocks of exactly `rows` but for the last."""
@@ -215,7 +211,7 @@ def rebatched(
         yield _drained(held, join)
 
 
-def _drained(blocks: list[Sliced], join: Callable[[list[Any]], Any]) -> Sliced:
+def _drained[Sliced: Sliceable](blocks: list[Sliced], join: Callable[[list[Any]], Any]) -> Sliced:
     whole: Sliced = blocks[0] if len(blocks) == 1 else join(blocks)
     blocks.clear()
     return whole

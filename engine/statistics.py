@@ -15,7 +15,7 @@ from shoal.engine.jit import kernel
 from shoal.engine.scans import changed, fold
 from shoal.engine.shuffle import ordered_words
 
-Columns = Callable[[], Iterable[Floats]]  # starts a scan of [row, column] blocks
+type Columns = Callable[[], Iterable[Floats]]  # starts a scan of [row, column] blocks
 
 _HALF = 31
 

@@ -1,15 +1,14 @@
 """The declaration of CLIQUE."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shoal.engine.declaration import Algorithm
 from shoal.engine.errors import InputError
 from shoal.engine.options import fraction, option, switch, whole
-
-if TYPE_CHECKING:
-    from shoal.engine.labels import Labels
-    from shoal.engine.task import Task
+lazy from shoal.engine.clique import clique
+lazy from shoal.engine.labels import Labels
+lazy from shoal.engine.task import Task
 
 
 @dataclass(kw_only=True, eq=False)
@@ -46,7 +45,5 @@ class CLIQUE(Algorithm):
         if self.density == 0:
             raise InputError("density must be above 0")
 
-    def cluster(self, task: "Task") -> "Labels":
-        from shoal.engine.clique import clique
-
+    def cluster(self, task: Task) -> Labels:
         return clique(task, self)

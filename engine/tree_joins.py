@@ -26,7 +26,7 @@ from shoal.engine.lanes import (
 )
 from shoal.engine.metrics import Ball, advance, precedes
 
-Join = Callable[..., None]
+type Join = Callable[..., None]
 
 _AXES_PER_CHECK = 16  # a sum is dropped part-way once every lane is too far
 

@@ -6,7 +6,6 @@ A stretch of rows has a bitmap for each item, so that a unit's rows are an AND o
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
 
 import numpy as np
 
@@ -18,8 +17,6 @@ from shoal.engine.lanes import count_bits, lowest_bit
 from shoal.engine.lottery import mixed
 from shoal.engine.slabs import Slab, Slabs
 from shoal.engine.spill import rebatched
-
-Result = TypeVar("Result")
 
 _MOST_STRETCH = 1 << 14
 _STRETCH_BITS = 1 << 23  # in all of its bitmaps
@@ -49,7 +46,7 @@ def grid(rows: Slabs, logged: Iterable[int], intervals: int) -> Floats:
     return np.asarray(edges)
 
 
-def scan(
+def scan[Result](
     rows: Slabs, edges: Floats, units: Array, task: Callable[[Slab, Array, Array], Result],
     width: int = 0,
 ) -> Iterator[Result]:  # fmt: skip

@@ -11,15 +11,12 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from itertools import pairwise
-from typing import IO, Any, Protocol, Self, TypeVar
+from typing import IO, Any, Protocol, Self
 
 import numpy as np
 
 from shoal.engine.errors import ShoalError
 from shoal.engine.progress import Progress
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 _SPARE_BYTES = 48 << 20  # of what a process may use beyond its budget
 
@@ -66,7 +63,7 @@ class Workspace:
         self.share_bytes = min(memory // 16, _MOST_SHARE_BYTES)  # of a block that a crew holds
         self.crew: Crew | None = None
         self.closing = ExitStack()
-        self.threads = threads or usable_cores()
+        self.threads = threads or os.process_cpu_count() or 1
         self.progress = progress or Progress()
         self.stop = np.zeros(1, np.int64)  # long kernels return early once this is set
         self.progress.attach(self.stop)
@@ -143,7 +140,9 @@ class Workspace:
         weakref.finalize(owner, file.raw.close)
         return file
 
-    def map(self, task: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    def map[Item, Result](
+        self, task: Callable[[Item], Result], items: Iterable[Item]
+    ) -> Iterator[Result]:
         """Each item's result, in order, with at most `tasks` of them under way."""
         if self._on_worker():
             yield from map(task, items)
@@ -157,7 +156,9 @@ class Workspace:
         while pending:
             yield pending.popleft().result()
 
-    def split(self, kernel: Callable[..., Result], count: int, grain: int, *args: Any) -> None:
+    def split[Result](
+        self, kernel: Callable[..., Result], count: int, grain: int, *args: Any
+    ) -> None:
         """Call `kernel(first, last, *args)` on ranges of `count`, none far below `grain`."""
         if count <= grain or self._on_worker():
             kernel(0, count, *args)
@@ -198,8 +199,3 @@ class _InLine(Workspace):
 
     def _on_worker(self) -> bool:
         return True
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

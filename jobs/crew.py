@@ -13,7 +13,9 @@ import secrets
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from operator import getitem
 from pathlib import Path
+from types import LazyImportType
 from typing import Any
 
 import cloudpickle
@@ -56,6 +58,12 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.needs: dict[Future, int] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        """A closure's globals may hold an import that nothing has used yet."""
+        if isinstance(value, LazyImportType):
+            return getitem, ([value.resolve()], 0)
+        return super().reducer_override(value)
 
     def persistent_id(self, value: Any) -> int | None:
         return self.needs.setdefault(value, len(self.needs)) if isinstance(value, Future) else None
@@ -152,7 +160,7 @@ def crewed(workspace: Workspace, scheduler: Any) -> Iterator[None]:
                 )
             except OSError:
                 raise ShoalError(f"no Dask scheduler answers at {scheduler}") from None
-            except (ValueError, TypeError):
+            except ValueError, TypeError:
                 raise InputError(
                     "--dask must be a scheduler's address, such as tcp://scheduler:8786; "
                     "tls:// needs certificates in Dask's configuration"

@@ -205,7 +205,7 @@ class Suggestion:
     min_samples: int | None = option(None, whole(2, 10**15), "N", "Or this, which is k + 1.")
 
     @classmethod
-    def apart(cls, options: dict[str, Any]) -> tuple["Suggestion", dict[str, Any]]:
+    def apart(cls, options: dict[str, Any]) -> tuple[Suggestion, dict[str, Any]]:
         """Its own options, and the rest."""
         (own,) = parsed_parts([cls], {k: v for k, v in options.items() if k not in cls.SHARES})
         if own.k and own.min_samples:
@@ -249,7 +249,7 @@ class Watching:
     history: int = option(KEPT_RUNS, whole(1, 100_000), "N", "How many runs the history keeps.")
 
     @classmethod
-    def declared(cls, value: Any) -> "Watching | None":
+    def declared(cls, value: Any) -> Watching | None:
         """From the `watch` of a request or of a job file."""
         if not isinstance(value, bool | dict):
             raise InputError("watch must be true, false, or a table of its options")
@@ -264,7 +264,7 @@ class Job:
     resources: Resources
 
     @classmethod
-    def of(cls, table: str, algorithm: str, options: dict[str, Any]) -> "Job":
+    def of(cls, table: str, algorithm: str, options: dict[str, Any]) -> Job:
         """A job from its options in one flat dict, checked as far as can be without a database."""
         parts = (algorithm_named(algorithm), Data, Resources)
         job = cls(check_table(table), *parsed_parts(parts, options))
@@ -276,7 +276,7 @@ class Job:
         return job
 
     @classmethod
-    def stored(cls, definition: dict[str, Any], overrides: dict[str, Any]) -> "Job":
+    def stored(cls, definition: dict[str, Any], overrides: dict[str, Any]) -> Job:
         return cls.of(
             definition["table"], definition["algorithm"], definition["options"] | overrides
         )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shoal.engine.errors import InputError
 from shoal.engine.progress import Progress
@@ -17,10 +17,10 @@ from shoal.storage.database import PATIENCE
 from shoal.storage.history import History
 from shoal.storage.marked import outdate_profiles
 from shoal.storage.tables import Selection
-
-if TYPE_CHECKING:
-    from shoal.engine.shelf import Shelf
-    from shoal.storage.extract import Extract
+lazy from shoal.engine.shelf import Shelf
+lazy from shoal.storage.extract import Extract
+lazy from shoal.storage.index.upkeep import drop_indexes
+lazy from shoal.storage.postgres.afar import ExtractAfar
 
 _RELATIONS = ("labels", "clusters", "tree", "profile", "rules")
 
@@ -33,7 +33,7 @@ class Home:
     row_patience: float = PATIENCE  # seconds to wait for users' locks on the rows of a source
     dask: Any = None  # a scheduler's address or a client, for runs, predictions and new indexes
 
-    def moved(self, store: Any, catalog_schema: str | None) -> "Home":
+    def moved(self, store: Any, catalog_schema: str | None) -> Home:
         """With another store or schema, where one is given."""
         address = self.store if store is None else address_of(store)
         is_apart = address is not None and address.label != self.source.label
@@ -51,23 +51,21 @@ class Home:
                 try:
                     from shoal.jobs.crew import crewed
                 except ImportError:
-                    raise InputError("--dask needs an extra: pip install 'shoal[dask]'") from None
+                    raise InputError(
+                        '--dask needs its extra: pip install ".[dask]" in a clone'
+                    ) from None
                 workspace.closing.enter_context(crewed(workspace, self.dask))
             yield workspace
 
     def extract(
-        self, workspace: Workspace, selection: Selection, shelf: "Shelf | None" = None
-    ) -> "Extract":
+        self, workspace: Workspace, selection: Selection, shelf: Shelf | None = None
+    ) -> Extract:
         """Not read yet."""
         if workspace.crew is None:
-            from shoal.storage.extract import Extract
-
             return Extract(workspace, selection, shelf)
-        from shoal.storage.postgres.afar import ExtractAfar
-
         return ExtractAfar(workspace, selection, self.source)
 
-    def interruptible(self) -> "Home":
+    def interruptible(self) -> Home:
         """The same, with connections that `interrupt` tells from any others."""
         return replace(self, source=self.source.apart(), store=self.store and self.store.apart())
 
@@ -167,8 +165,6 @@ class Home:
                 outdate_profiles(catalog, entry.name, are_kept=False)
             views.drop(catalog, entries)
             if catalog.is_installed():
-                from shoal.storage.index.upkeep import drop_indexes
-
                 drop_indexes(catalog, catalog.indexes.all())
             catalog.uninstall()
         return entries

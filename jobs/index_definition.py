@@ -35,7 +35,7 @@ class IndexJob:
     resources: Resources
 
     @classmethod
-    def of(cls, table: str, options: dict[str, Any]) -> "IndexJob":
+    def of(cls, table: str, options: dict[str, Any]) -> IndexJob:
         job = cls(check_table(table), *parsed_parts((IndexOptions, Resources), options))
         index = job.index
         if index.metric not in (None, *POINTS):

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from shoal.engine.errors import Busy, InputError, ShoalError, suggestion
 from shoal.engine.progress import Progress
@@ -24,8 +24,6 @@ from shoal.storage.index.stored import State, StoredIndex, Tables
 from shoal.storage.names import readings
 from shoal.storage.page_format import DamagedPage
 from shoal.storage.tables import Selection
-
-Result = TypeVar("Result")
 
 
 @dataclass
@@ -142,7 +140,7 @@ def current(
         yield session
 
 
-def using(
+def using[Result](
     home: Home, typed: str, use: Callable[[Session], Result], resources: Resources | None,
     progress: Progress | None, *, pool_bytes: int,
 ) -> Result:  # fmt: skip
@@ -193,7 +191,7 @@ class _Upkeep:
     @contextmanager
     def begin(
         cls, home: Home, name: str, resources: Resources, progress: Progress | None
-    ) -> Iterator["_Upkeep"]:
+    ) -> Iterator[_Upkeep]:
         with (
             home.workspace(resources, progress) as workspace,
             home.idle_catalog() as catalog,

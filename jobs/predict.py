@@ -49,7 +49,7 @@ class Predictor:
     @classmethod
     def load(
         cls, workspace: Workspace, home: Home, typed: str, *, whole: bool = False
-    ) -> "Predictor":
+    ) -> Predictor:
         for _ in range(3):  # a refresh may drop the tables of the entry that was just read
             with home.catalog(writes=False) as catalog:
                 entry = catalog.named(typed)
@@ -65,7 +65,7 @@ class Predictor:
         return cls.of(entry, stored)
 
     @classmethod
-    def of(cls, entry: Entry, stored: StoredModel | None) -> "Predictor":
+    def of(cls, entry: Entry, stored: StoredModel | None) -> Predictor:
         if entry.facts["rows"] == entry.facts["skipped"]:
             raise InputError(f"{entry.name} was made from no rows; refresh it when there are some")
         if stored is None:

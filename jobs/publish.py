@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shoal.engine.declaration import SHAPES
 from shoal.engine.density_based import DBSCAN
@@ -35,9 +35,8 @@ from shoal.storage.label_column import LabelColumn
 from shoal.storage.marked import outdate_profiles
 from shoal.storage.model_table import write_model
 from shoal.storage.result_tables import ResultWriter
-
-if TYPE_CHECKING:
-    from shoal.storage.live.build import LedgerBuilder
+lazy from shoal.jobs.scoring import add_scorer
+lazy from shoal.storage.live.build import LedgerBuilder
 
 
 @dataclass
@@ -91,15 +90,13 @@ class Publisher:
 
     def _build_ledger(
         self, extract: Extract, space: Space, labels: Labels, summary: Summary
-    ) -> "LedgerBuilder | None":
+    ) -> LedgerBuilder | None:
         tracking, algorithm = self.tracking, self.plan.job.algorithm.with_chosen(space.fit.chosen)
         if not (tracking and self.plan.takes_changes(tracking.is_steady)):
             return None
         is_open = isinstance(algorithm, DBSCAN) and algorithm.eps is algorithm.predicate is None
         if extract.rows == summary.skipped or is_open:
             return None
-        from shoal.storage.live.build import LedgerBuilder
-
         density = algorithm.density(space) if isinstance(algorithm, DBSCAN) else None
         builder = LedgerBuilder(self.workspace, self._token, extract, space, labels, density)
         tracking.ledger = asdict(builder.state)
@@ -272,8 +269,6 @@ class Publisher:
             self._track(catalog, watched, entry)
 
     def _add_scorer(self, catalog: Catalog, entry: Entry) -> None:
-        from shoal.jobs.scoring import add_scorer
-
         add_scorer(self.workspace, catalog, entry)
 
     @property

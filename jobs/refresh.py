@@ -27,8 +27,12 @@ from shoal.storage.change_log import NeedsRebuild
 from shoal.storage.history import History
 from shoal.storage.label_column import LabelColumn
 from shoal.storage.marked import outdate_profiles
+lazy from shoal.jobs import advice, profiling
+lazy from shoal.jobs.increment import Increment
+lazy from shoal.jobs.run import rerun
+lazy from shoal.storage.page_format import DamagedPage
 
-Then = Callable[[Catalog, Entry], None] | None  # the last step of the publishing transaction
+type Then = Callable[[Catalog, Entry], None] | None  # the last step of the publishing transaction
 
 _MOST_TRIES = 3
 
@@ -50,8 +54,6 @@ def refresh(
             continue
         except NeedsRebuild:
             break
-    from shoal.jobs.run import rerun
-
     return rerun(home, typed, resources, progress, started, full=full, refit=refit, then=then)
 
 
@@ -73,8 +75,6 @@ def keep_profiles(
 ) -> None:
     """After publishing, if the definition asks for them."""
     if has_profiles(entry.definition["options"]):
-        from shoal.jobs import profiling
-
         profiling.keep(workspace, home, entry, overwrite=overwrite)
 
 
@@ -116,8 +116,6 @@ class _FromLog:
         with catalog.transaction(writes=False):
             entry, count = self._look(catalog)
         if count:
-            from shoal.storage.page_format import DamagedPage
-
             try:
                 return self._apply(catalog, entry)
             except DamagedPage as damage:
@@ -154,9 +152,6 @@ class _FromLog:
         return entry, count
 
     def _apply(self, catalog: Catalog, entry: Entry) -> Entry:
-        from shoal.jobs import advice
-        from shoal.jobs.increment import Increment
-
         watched, tracking = self._watched, self._watched.tracking
         assert tracking.following is not None
         with Workspace(**asdict(self._job.resources), progress=self.progress) as workspace:

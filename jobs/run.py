@@ -23,6 +23,8 @@ from shoal.storage.extract import Extract, as_fitted
 from shoal.storage.model_table import read_model, read_space
 from shoal.storage.names import quote
 from shoal.storage.page_format import DamagedPage
+lazy from shoal.jobs import indexes
+lazy from shoal.storage.index.copy import IndexCopy
 
 
 def run(
@@ -103,8 +105,6 @@ class _Run:
         plan, resources = self.plan, self.plan.job.resources
         if plan.index is None:
             return None
-        from shoal.jobs import indexes
-        from shoal.storage.index.copy import IndexCopy
 
         def copy(session: indexes.Session) -> IndexCopy:
             if matching_index(session.catalog, plan, self.home) != plan.index:

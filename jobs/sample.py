@@ -52,7 +52,7 @@ class Sample:
     def read(
         cls, workspace: Workspace, home: Home, entry: Entry, job: Job, sizes: dict[int, int],
         describe: Sequence[str],
-    ) -> "Sample":  # fmt: skip
+    ) -> Sample:  # fmt: skip
         """`sizes` are those of the clusters that matter."""
         if entry.basis is None or entry.facts["rows"] == entry.facts["skipped"]:
             raise InputError(f"{entry.name} has no rows to describe")

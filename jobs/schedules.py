@@ -22,7 +22,7 @@ def next_run(cron: Any, timezone: Any, after: float) -> int:
     """As in Debian's cron, a fixed time that a clock change skips or repeats still runs once."""
     try:
         zone = ZoneInfo(timezone)
-    except (ZoneInfoNotFoundError, ValueError, TypeError, OSError):
+    except ZoneInfoNotFoundError, ValueError, TypeError, OSError:
         hint = suggestion(str(timezone), available_timezones())
         raise InputError(f"there is no time zone {brief(timezone)}{hint}") from None
     try:

@@ -27,6 +27,9 @@ from shoal.storage.catalog import Entry
 from shoal.storage.layout import view_names
 from shoal.storage.model_table import read_model
 from shoal.storage.sources import LooseRows
+lazy from shoal.engine.k_distances import KDistances
+lazy from shoal.jobs import indexes
+lazy from shoal.storage.names import quote
 
 _BARS = 900
 _BRANCHES = 60
@@ -39,13 +42,13 @@ class Branch(NamedTuple):
     height: float
     size: float
     cluster: int | None
-    children: list["Branch"]
+    children: list[Branch]
 
 
 @contextmanager
 def study_of(
     home: Home, typed: str, limit: int, options: dict[str, Any], progress: Progress | None
-) -> Iterator["Study"]:
+) -> Iterator[Study]:
     """Of its `limit` largest clusters, within its own budget unless the options give another."""
     entry = home.entry(typed)
     job, (asked, resources) = job_of(entry), parsed_parts((Describing, Resources), options)
@@ -83,8 +86,6 @@ class Study:
 
     def k_distances(self) -> tuple[Floats, Any] | None:
         """Those of a sample, ascending, and the eps. Weights count, and groups stay apart."""
-        from shoal.engine.k_distances import KDistances
-
         asked = self.job.algorithm.with_chosen(self.entry.facts["chosen"])
         if (
             not isinstance(asked, DBSCAN)
@@ -154,9 +155,6 @@ class Study:
 
     def page_boxes(self) -> tuple[Floats, Floats] | None:
         """The corners of the pages of the index that the run read, if they are boxes."""
-        from shoal.jobs import indexes
-        from shoal.storage.names import quote
-
         name = self.entry.facts["index"]
         with self.home.catalog(writes=False) as catalog:
             found = catalog.indexes.get(name) if name else None

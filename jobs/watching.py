@@ -55,12 +55,12 @@ class Watched:
     tracking: Tracking
 
     @classmethod
-    def of(cls, catalog: Catalog, name: Name) -> "Watched | None":
+    def of(cls, catalog: Catalog, name: Name) -> Watched | None:
         watch = catalog.watches.get(name.sql)
         return cls.read(name, watch) if watch else None
 
     @classmethod
-    def read(cls, name: Name, watch: Watch) -> "Watched":
+    def read(cls, name: Name, watch: Watch) -> Watched:
         return cls(name, parsed(Watching, watch.options), Tracking(**watch.state))
 
     def save(self, catalog: Catalog) -> None:

@@ -211,7 +211,7 @@ class _Reporter(Progress):
         self._stage, self._rows, self._total, self._written = "Starting", 0, 0, ""
         self._thread = threading.Thread(target=self._report, daemon=True)
 
-    def __enter__(self) -> "_Reporter":
+    def __enter__(self) -> _Reporter:
         self._thread.start()
         return self
 

@@ -7,6 +7,8 @@ from typing import Any, Protocol
 
 from shoal.engine.errors import InputError
 from shoal.storage.database import Database
+lazy from shoal.storage.postgres.address import PostgresAddress
+lazy from shoal.storage.sqlite.address import SqliteAddress
 
 
 class Address(Protocol):
@@ -25,10 +27,10 @@ class Address(Protocol):
     def open(self) -> AbstractContextManager[Database]:
         """A connection. Within it, the driver's errors become Shoal's."""
 
-    def apart(self) -> "Address":
+    def apart(self) -> Address:
         """The same place, with connections of its own."""
 
-    def for_others(self, opened: Any) -> "Address":
+    def for_others(self, opened: Any) -> Address:
         """For another process, with any password from a URL or an Engine, and no other."""
 
     def interrupt(self) -> None:
@@ -45,11 +47,7 @@ def address_of(target: Any) -> Address:
     else:
         raise InputError("a database is a URL, the path of a SQLite file or a SQLAlchemy Engine")
     if scheme in ("postgresql", "postgres"):
-        from shoal.storage.postgres.address import PostgresAddress
-
         return PostgresAddress(target)
     if scheme == "sqlite":
-        from shoal.storage.sqlite.address import SqliteAddress
-
         return SqliteAddress(target)
     raise InputError(f"Shoal works with PostgreSQL and SQLite, not with {scheme!r}")

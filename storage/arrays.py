@@ -228,7 +228,7 @@ def _entries(X: Any) -> tuple[Ints, Ints, Floats] | None:
         return X.indptr, X.indices, X.data.astype(float)
     try:
         values = np.asarray(X) if hasattr(X, "shape") or isinstance(X[0], list | tuple) else None
-    except (ValueError, TypeError, LookupError):
+    except ValueError, TypeError, LookupError:
         return None
     if values is None or values.ndim != 2 or values.dtype.kind not in "biuf":
         return None

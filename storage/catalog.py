@@ -5,9 +5,10 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self
 
 import sqlalchemy as sa
+lazy from alembic import command, config
 
 from shoal.engine.errors import InputError, suggestion
 from shoal.migrations import REVISIONS
@@ -16,8 +17,6 @@ from shoal.storage.desk import VIEWS
 from shoal.storage.history import history_tables
 from shoal.storage.names import Name, quote, relation_readings, spelled
 from shoal.storage.requests import requests_table
-
-Record = TypeVar("Record", bound="IndexEntry | Capture | Schedule | Watch")
 
 _TYPES: dict[Any, Any] = {str: sa.Text, int: sa.BigInteger}
 _TABLES = (
@@ -92,11 +91,11 @@ class Watch:
     state: dict[str, Any]
 
 
-class Records(Generic[Record]):
+class Records[Record: IndexEntry | Capture | Schedule | Watch]:
     """A table with a column for each field of a dataclass, keyed by the first."""
 
     def __init__(
-        self, catalog: "Catalog", name: str, kind: type[Record], since: str = REVISIONS[0]
+        self, catalog: Catalog, name: str, kind: type[Record], since: str = REVISIONS[0]
     ) -> None:
         self._since = since
         self._catalog, self._kind, stored = catalog, kind, catalog.own_name(name)
@@ -259,8 +258,6 @@ class Catalog:
         """Bring the catalog up to date, once it is locked."""
         if self.is_current():
             return
-        from alembic import command, config
-
         self.database.make_schema(self._table.schema)
         attributes = {"connection": self.connection, "own_name": self.own_name}
         settings = config.Config(attributes=attributes)

@@ -6,13 +6,11 @@ twice is harmless, and the order of entries does not matter.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shoal.storage.names import Name, quote
 from shoal.storage.tables import Column, Selection, Table
-
-if TYPE_CHECKING:
-    from shoal.storage.database import Database
+lazy from shoal.storage.database import Database
 
 MOST_KEYS = 1_000_000  # a log that grows beyond about this forgets, and its readers rebuild
 
@@ -24,7 +22,7 @@ class NeedsRebuild(Exception):
 class ChangeLog(ABC):
     """A *position* is JSON that says how far one reader has come."""
 
-    def __init__(self, database: "Database", own_name: Callable[[str], Name], token: str) -> None:
+    def __init__(self, database: Database, own_name: Callable[[str], Name], token: str) -> None:
         self.database, self.token, self.own_name = database, token, own_name
         self.name = own_name(f"changes_{token}")
 

@@ -6,8 +6,8 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from itertools import islice
-from typing import Any, ClassVar, TypeVar
+from itertools import batched
+from typing import Any, ClassVar
 
 from shoal.engine.errors import Busy, InputError, suggestion
 from shoal.engine.workspace import Workspace
@@ -17,8 +17,7 @@ from shoal.storage.desk import Desk
 from shoal.storage.names import Name, quote, readings, relation_readings
 from shoal.storage.tables import Batch, Column, Selection, Table, Values
 
-Result = TypeVar("Result")
-Row = tuple[Any, ...]
+type Row = tuple[Any, ...]
 
 PATIENCE = 600  # seconds to wait for other people's locks
 
@@ -65,9 +64,7 @@ class Database(ABC):
 
     def batches(self, sql: str, size: int) -> Iterator[list[Row]]:
         """A query's rows, never all in memory at once."""
-        rows = self._stream(sql)
-        while batch := list(islice(rows, size)):
-            yield batch
+        yield from map(list, batched(self._stream(sql), size, strict=False))
 
     @contextmanager
     def transaction(self, *, writes: bool, snapshot_of: Name | None = None) -> Iterator[None]:
@@ -105,7 +102,7 @@ class Database(ABC):
             raise
         self.run("RELEASE shoal")
 
-    def patiently(
+    def patiently[Result](
         self, action: Callable[[], Result], patience: float = PATIENCE, tables: Sequence[Name] = ()
     ) -> Result:
         """Try again while others hold locks. Each try is short, so nobody queues behind it.
@@ -163,7 +160,7 @@ class Database(ABC):
     def _begin(self, *, writes: bool, snapshot_of: Name | None) -> None: ...
 
     @abstractmethod
-    def _briefly(self, action: Callable[[], Result]) -> Result:
+    def _briefly[Result](self, action: Callable[[], Result]) -> Result:
         """Do something, or undo it and fail if it has to wait for a lock for long."""
 
     def claim_rows(self, table: Name, joined: str | None, where: str) -> None:

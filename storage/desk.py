@@ -3,13 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING
 
 from shoal.storage.names import Name
 from shoal.storage.tables import Column
-
-if TYPE_CHECKING:
-    from shoal.storage.database import Database
+lazy from shoal.storage.database import Database
 
 VIEWS = {
     "jobs": (
@@ -31,7 +28,7 @@ class Desk(ABC):
     job_name = "name"  # as SQL
     has_routines = False
 
-    def __init__(self, database: "Database", own_name: Callable[[str], Name]) -> None:
+    def __init__(self, database: Database, own_name: Callable[[str], Name]) -> None:
         self.database, self.own_name = database, own_name
 
     def install(self) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import zip_longest
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -32,9 +32,8 @@ from shoal.storage.tables import Batch, Column, Selection, Sort, Values, as_list
 
 MOST_FEATURES = 16_384
 
-Result = TypeVar("Result")
-Labelled = tuple[list[Values], Ints, list[Floats]]
-Reader = NumberReader | CategoryReader | ObjectReader
+type Labelled = tuple[list[Values], Ints, list[Floats]]
+type Reader = NumberReader | CategoryReader | ObjectReader
 
 _SORTS = {int: Sort.INTEGER, float: Sort.REAL, str: Sort.TEXT, bytes: Sort.BLOB}
 
@@ -185,7 +184,7 @@ class Extract:
 
         return self.each(keyed)
 
-    def each(
+    def each[Result](
         self, task: Callable[[int, Block, Ints], Result], *, with_keys: bool = True,
         run: Callable[..., Any] = map,
     ) -> Iterable[Result]:  # fmt: skip

@@ -10,8 +10,9 @@ import sqlalchemy as sa
 from shoal.storage.names import Name
 from shoal.storage.tables import Column, Sort
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # a field would load a lazy import
     from shoal.storage.catalog import Catalog, Entry
+
 
 EVENTS_PER_RUN = 10_000
 
@@ -45,13 +46,13 @@ def history_tables(runs: Name, events: Name, metadata: sa.MetaData) -> tuple[sa.
 class History:
     """Use it inside one of the catalog's transactions."""
 
-    catalog: "Catalog"
+    catalog: Catalog
 
     def __post_init__(self) -> None:
         self._runs, self._events = self.catalog.history_tables
         self._execute = self.catalog.connection.execute
 
-    def add(self, entry: "Entry", events: Sequence[tuple[Any, ...]], kept: int) -> None:
+    def add(self, entry: Entry, events: Sequence[tuple[Any, ...]], kept: int) -> None:
         """Also forgets all but the last `kept` runs, or fewer if they have many events."""
         facts = {name: entry.facts.get(name) for name in ("mode", "seconds", *_COUNTS)}
         insert = sa.insert(self._runs).values(**entry.name._asdict(), **facts, events=len(events))

@@ -27,7 +27,7 @@ class LabelColumn:
     @classmethod
     def resolve(
         cls, source: Database, selection: Selection, typed: str, clustering: Name, *, overlaps: bool
-    ) -> "LabelColumn":
+    ) -> LabelColumn:
         """The column that a user named, if labels could be written to it."""
         table = source.table(selection.table.name.sql)
         found = source.find_column(table, typed)

@@ -18,7 +18,7 @@ is `ids.position_of` in little-endian float64, for pairing clusters on the next 
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,9 +30,7 @@ from shoal.storage.catalog import Catalog
 from shoal.storage.database import Database
 from shoal.storage.names import Name, quote
 from shoal.storage.tables import Column, Selection, Sort
-
-if TYPE_CHECKING:
-    from shoal.storage.extract import Extract
+lazy from shoal.storage.extract import Extract
 
 CLUSTERS_SUFFIX = "_clusters"
 PLACE = "place"
@@ -59,7 +57,7 @@ class Tables(NamedTuple):
     notes: Name
 
     @classmethod
-    def of_result(cls, catalog: Catalog, token: str) -> "Tables":
+    def of_result(cls, catalog: Catalog, token: str) -> Tables:
         return cls(*(catalog.own_name(f"{table}_{token}") for table in cls._fields))
 
 
@@ -82,7 +80,7 @@ class Figure(NamedTuple):
         return values.astype(np.int64) if self.sort is Sort.INTEGER else values
 
 
-def figures(extract: "Extract", labels: Labels) -> list[Figure]:
+def figures(extract: Extract, labels: Labels) -> list[Figure]:
     features, form, hidden = (
         extract.selection.features,
         extract.selection.form,
@@ -199,7 +197,7 @@ def positions(ids: Sequence[int], stored: Sequence[bytes]) -> Floats:
 
 def selects(
     store: Database,
-    extract: "Extract",
+    extract: Extract,
     tables: Tables,
     labels: Labels,
     notes: Sequence[str],
@@ -242,7 +240,7 @@ def _labels_view(selection: Selection, tables: Tables, ids: Name, labels: Labels
 
 
 def _clusters_view(
-    store: Database, extract: "Extract", tables: Tables, labels: Labels, notes: Sequence[str]
+    store: Database, extract: Extract, tables: Tables, labels: Labels, notes: Sequence[str]
 ) -> str:
     selection, source = extract.selection, f"{tables.clusters.sql} AS c"
     groups = [f"c.c{place} AS {quote(c.name)}" for place, c in enumerate(selection.groups)]

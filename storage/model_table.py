@@ -47,11 +47,13 @@ from shoal.storage.index.page_table import COLUMNS, KINDS_OF_PAGE, PageTable, pa
 from shoal.storage.layout import Tables
 from shoal.storage.page_format import DamagedPage, Kind, seal, unseal
 from shoal.storage.page_store import BufferPool
+lazy from shoal.engine.rulers import sparse
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # a field would load a lazy import
     from shoal.engine.rulers.sparse import Vocabulary
 
-Record = dict[str, Any]
+
+type Record = dict[str, Any]
 KINDS = {each.kind: each for each in (Model, Mixture, Representatives, Merges, Splits, Units)}
 
 
@@ -64,7 +66,7 @@ class StoredModel:
     structure: Structure
     radii: Radii | None = None
     shelf: Shelf | None = None
-    vocabulary: "Vocabulary | None" = None
+    vocabulary: Vocabulary | None = None
 
     @cached_property
     def space(self) -> Space:
@@ -174,10 +176,8 @@ def read_space(catalog: Catalog, token: str) -> Space:
     return space_from(records[0]["space"], vocabulary=vocabulary)
 
 
-def _vocabulary(record: Record) -> "Vocabulary":
-    from shoal.engine.rulers.sparse import Vocabulary
-
-    return Vocabulary(record["tokens"], record["weights"])
+def _vocabulary(record: Record) -> Vocabulary:
+    return sparse.Vocabulary(record["tokens"], record["weights"])
 
 
 def _bodies(catalog: Catalog, token: str, kind: Kind, limit: str = "") -> Iterator[memoryview]:

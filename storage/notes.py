@@ -4,8 +4,8 @@ They are in the table `notes_<token>`, by part.
 """
 
 from collections.abc import Iterable, Iterator
-from itertools import islice
-from typing import TYPE_CHECKING, NamedTuple
+from itertools import batched
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,9 +16,8 @@ from shoal.storage.database import Database
 from shoal.storage.extract import Extract
 from shoal.storage.names import balanced, quote
 from shoal.storage.tables import Column, Sort, Values
-
-if TYPE_CHECKING:
-    from shoal.engine.clique import Units
+lazy from shoal.engine.clique import Units
+lazy from shoal.engine.hulls import hulls_of
 
 _PART, _TEXT = Column("part", Sort.INTEGER), Column("condition", Sort.TEXT, "text")
 _BATCH_ROWS = 256
@@ -34,8 +33,6 @@ class Notes(NamedTuple):
 def hulls(
     workspace: Workspace, store: Database, extract: Extract, space: Space, labels: Labels
 ) -> Notes:
-    from shoal.engine.hulls import hulls_of
-
     srid = space.fit.crs["srid"] if space.fit.crs else 4326 * space.on_globe
     column, header, value = store.geometry(srid)
     batches: Iterator[list[Values]] = (
@@ -71,7 +68,7 @@ def conditions(
         a: f"{source.as_number(*places[a])} IS NOT NULL" for a in np.flatnonzero(has_gaps).tolist()
     }
 
-    def described(model: "Units", parts: list[int]) -> Iterator[tuple[int, str, int, str]]:
+    def described(model: Units, parts: list[int]) -> Iterator[tuple[int, str, int, str]]:
         for part, (axes, boxes) in zip(parts, model.covers(), strict=True):
             either = [
                 " AND ".join(
@@ -88,7 +85,7 @@ def conditions(
     def batches() -> Iterator[list[Values]]:
         assert labels.models is not None
         rows = (r for f in labels.models.fitted for r in described(f.model, f.parts.tolist()))  # type: ignore[arg-type]
-        while batch := list(islice(rows, _BATCH_ROWS)):
+        for batch in batched(rows, _BATCH_ROWS, strict=False):
             parts, subspaces, counts, texts = zip(*batch, strict=True)
             yield [np.array(parts), list(subspaces), np.array(counts), list(texts)]
 

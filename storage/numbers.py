@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from shoal.engine.arrays import Array, Floats
-from shoal.engine.errors import BadValue
+from shoal.engine.errors import BadValue, InputError
 
 DECIMAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII)
 _DECIMAL_CHARACTERS = re.compile(r"[-+.\deE ,]*", re.ASCII)
@@ -44,6 +44,16 @@ class NumberReader:
             row = int(np.isnan(matrix).all(axis=1).argmin())
             self._note_width(row, matrix[row].tolist(), matrix.shape[1])
         return matrix
+
+    def absorb(self, other: NumberReader) -> None:
+        """Take in what another has seen of later rows."""
+        if self.width and other.width not in (0, self.width):
+            raise InputError(
+                f"column {self.column!r} has rows of length {self.width} and of {other.width}"
+            )
+        if self.kind and other.kind not in (None, self.kind):
+            raise InputError(f"column {self.column!r} mixes {self.kind} and {other.kind}")
+        self.width, self.kind = self.width or other.width, self.kind or other.kind
 
     def _one_by_one(self, values: list[Any]) -> Floats:
         rows, numbers = [], array("d")

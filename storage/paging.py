@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import getitem
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,8 +26,7 @@ from shoal.storage.index.directory import MOST_AXES, Shape, boxes
 from shoal.storage.index.directory import Directory as PageDirectory
 from shoal.storage.page_format import Kind, decode_rows, encode_rows
 from shoal.storage.page_store import BufferPool, ScratchStore
-
-Tile = TypeVar("Tile")
+lazy from shoal.storage.index.rtree import RTree
 
 _MOST_TILE_ROWS = 1 << 19  # a larger tile only falls out of the processor's cache
 _PAGES_PER_TILE = 16
@@ -44,7 +43,7 @@ class PageLimits(NamedTuple):
     page: int
 
     @classmethod
-    def within(cls, workspace: Workspace, rows: int, bytes_per_row: int) -> "PageLimits":
+    def within(cls, workspace: Workspace, rows: int, bytes_per_row: int) -> PageLimits:
         resident = max(2, workspace.work_bytes // bytes_per_row)
         tile = max(2, min(resident // workspace.tasks, _MOST_TILE_ROWS))
         if workspace.crew:  # `divide` fills three quarters of each
@@ -97,7 +96,7 @@ def one_page(blocks: Iterable[Rows], axes: int) -> Pages:
     return OnePage(listed[0] if len(listed) == 1 else joined(listed))
 
 
-def write_tiles(
+def write_tiles[Tile](
     workspace: Workspace,
     tiles: Iterable[Tile],
     pages_of: Callable[[Tile], Iterable[Rows]],
@@ -115,7 +114,7 @@ def write_tiles(
     return PagedRows(pool, directory, runs, tree_over(workspace, pool, *directory[2:]))
 
 
-def _hold_tiles(
+def _hold_tiles[Tile](
     workspace: Workspace, tiles: Iterable[Tile], pages_of: Callable[[Tile], Iterable[Rows]],
     axes: Ints,
 ) -> Pages:  # fmt: skip
@@ -164,8 +163,6 @@ def _listed(
 
 def tree_over(workspace: Workspace, pool: BufferPool, lows: Floats, highs: Floats) -> PageDirectory:
     """An R-tree of boxes, whose targets are their numbers."""
-    from shoal.storage.index.rtree import RTree
-
     axes = lows.shape[1]
     tree = RTree(pool, Shape(axes, np.arange(axes), 0, Chebyshev(), grouped=True), {})
     tree.load_entries(workspace, boxes(lows, highs, np.arange(len(lows))))

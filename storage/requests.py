@@ -15,8 +15,9 @@ import sqlalchemy as sa
 from shoal.engine.errors import InputError
 from shoal.storage.names import Name, lower
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # a field would load a lazy import
     from shoal.storage.catalog import Catalog
+
 
 MOST_JOB_BYTES = 16 << 20  # of a request's options, or of a job file
 KEPT = 10_000  # finished requests
@@ -40,7 +41,7 @@ class Request(NamedTuple):
         """Equal for the requests that are about one clustering, as far as their words tell."""
         try:
             name = json.loads(self.options or "{}").get("name")
-        except (ValueError, AttributeError, TypeError, RecursionError):
+        except ValueError, AttributeError, TypeError, RecursionError:
             name = None
         return target_of(str(name or self.name or f"{self.source}_{self.algorithm}"))
 
@@ -72,7 +73,7 @@ def requests_table(name: Name, metadata: sa.MetaData) -> sa.Table:
 class Requests:
     """Use it inside one of the catalog's transactions."""
 
-    catalog: "Catalog"
+    catalog: Catalog
 
     def __post_init__(self) -> None:
         self._table, self._execute = self.catalog.requests_table, self.catalog.connection.execute

@@ -28,6 +28,7 @@ from shoal.storage.index.gridfile import GridFile
 from shoal.storage.page_format import rows_per_page
 from shoal.storage.page_store import BufferPool, ScratchStore
 from shoal.storage.paging import PageLimits
+lazy from shoal.storage.index.rtree import patches
 
 _BYTES_PER_BUCKET = 400
 _MOST_PAIRS = 1 << 18
@@ -46,12 +47,12 @@ class LooseRows:
     @classmethod
     def of_blocks(
         cls, workspace: Workspace, space: Space, blocks: Iterable[Block], rows: int
-    ) -> "LooseRows":
+    ) -> LooseRows:
         """`blocks` may be scanned again and again."""
         return cls(workspace, space, rows, lambda: prepared(workspace, space, lambda: blocks, rows))
 
     @classmethod
-    def of_block(cls, workspace: Workspace, space: Space, block: Block) -> "LooseRows":
+    def of_block(cls, workspace: Workspace, space: Space, block: Block) -> LooseRows:
         """With its groups, for a method that takes one at a time."""
         rows = space.prepare(block, 0)
         keyed = (
@@ -64,7 +65,7 @@ class LooseRows:
 
     def with_anchors(
         self, blocks: Iterable[Block], anchors: Spool[Block] | Afar[Block]
-    ) -> "LooseRows":
+    ) -> LooseRows:
         """These rows, from their blocks, and the anchors, as `predicting.by_anchors` wants them."""
 
         def both() -> Iterable[Block]:
@@ -86,8 +87,6 @@ class LooseRows:
         return paging.scratch_pages(self.workspace, self.scan(), self.rows, self.space, limits)
 
     def patches(self) -> tuple[int, Iterator[Rows]]:
-        from shoal.storage.index.rtree import patches
-
         spool, axes = self._spooled(), self.space.axes
         shares = patches(self.workspace, spool, paging.paged_axes(spool, self.space))
         return spool.rows, (paging.unpacked(np.concatenate(list(share)), axes) for share in shares)
@@ -145,7 +144,7 @@ class LooseRows:
             return ((slab_of(rows, rows.numbers), None) for rows in self.scan())
         return self.keyed_blocks()
 
-    def like(self, space: Space, rows: int, blocks: Callable[[], Iterable[Rows]]) -> "LooseRows":
+    def like(self, space: Space, rows: int, blocks: Callable[[], Iterable[Rows]]) -> LooseRows:
         return LooseRows(self.workspace, space, rows, blocks)
 
     def _spooled(self) -> Spool[Floats]:

@@ -57,7 +57,7 @@ class Form:
     usual_crs: dict[str, Any] | None = field(default=None, compare=False)  # where none is named
 
     @classmethod
-    def of(cls, metric: str | None, options: dict[str, Any]) -> "Form | None":
+    def of(cls, metric: str | None, options: dict[str, Any]) -> Form | None:
         """From those of a space."""
         if metric not in OBJECTS:
             return None
@@ -129,7 +129,7 @@ class Encoded(Protocol):
 
     def __len__(self) -> int: ...
 
-    def take(self, rows: Ints) -> "Encoded": ...
+    def take(self, rows: Ints) -> Encoded: ...
 
     def tolist(self) -> list[Any]: ...
 
@@ -140,7 +140,7 @@ class Encoded(Protocol):
     def payloads(self) -> list[bytes]: ...
 
 
-Values = Array | list[Any] | Encoded  # one column of a block of rows
+type Values = Array | list[Any] | Encoded  # one column of a block of rows
 
 
 class Batch(NamedTuple):

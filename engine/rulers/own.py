@@ -27,7 +27,7 @@ class OwnDistance(Ruler):
         found = [function(item, other) for item in items for other in others]
         try:
             block = np.array(found, float).reshape(len(items), len(others))
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             raise InputError(f"the metric must give one number, not {brief(found[0])}") from None
         for wrong in block[~((block >= 0) & (block < math.inf))]:
             raise InputError(f"the metric gave {wrong}, but a distance is finite and not negative")

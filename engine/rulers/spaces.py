@@ -24,6 +24,7 @@ from shoal.engine.rulers.own import OwnDistance
 from shoal.engine.rulers.sparse import TOKEN, SparseRuler, Vocabulary
 from shoal.engine.rulers.things import BLOCK, Ruler
 from shoal.engine.shelf import HANDLE, Shelf
+lazy from shoal.engine.rulers.predicates import OwnPredicate
 
 SPARSE_FEATURES = 3 + HANDLE
 MOST_TERMS = 2_000_000
@@ -201,8 +202,6 @@ class PredicateSpace(Space):
         *,
         is_predicting: bool = False,
     ) -> Density:
-        from shoal.engine.rulers.predicates import OwnPredicate
-
         ball, axes = None if eps is None else self.ball(eps, p), super().axes
         first = self.grouped + len(self.gates)
         boxed = np.arange(first if ball is None else min(axes, first + 4))

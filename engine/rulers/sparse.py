@@ -70,7 +70,7 @@ class Sparse:
         numbers[counts.argsort(kind="stable")] = np.arange(len(keys))
         return keys, numbers, numbers[places]
 
-    def numbered(self, by: "Sparse") -> Csr:
+    def numbered(self, by: Sparse) -> Csr:
         """With another's numbers for tokens; -1 for one that it lacks."""
         keys, numbers, own = by.known
         return self.rows._replace(tokens=own if by is self else numbers[places_in(keys, self.keys)])

@@ -16,7 +16,7 @@ from shoal.engine.workspace import Workspace
 BLOCK = 512  # rows on each side of a block of distances
 BLOCK_BYTES = 32 << 20
 
-Lookup = Callable[[int, int, Inquiry], float]
+type Lookup = Callable[[int, int, Inquiry], float]
 """Answers for a range of asking rows. Returns its work, as the pairs that a scan does meanwhile."""
 
 _NO_INTS = np.empty(0, np.int64)
@@ -57,7 +57,7 @@ class Ruler:
                 found[start : start + self.block, at : at + self.block] = block
         return found
 
-    def blocks(self, points: Floats) -> list["Loaded"]:
+    def blocks(self, points: Floats) -> list[Loaded]:
         starts = range(0, len(points), self.block)
         return [Loaded(self, start, points[start : start + self.block]) for start in starts]
 
@@ -65,7 +65,7 @@ class Ruler:
         """Through an index of the others, for reaches up to `radius`. None if it cannot help."""
         return None
 
-    def search(self, asking: "Things", among: "Things", question: Question) -> None:
+    def search(self, asking: Things, among: Things, question: Question) -> None:
         if self.has_index and (
             lookup := self.lookup(asking.items, among.items, question.ball.radius)
         ):
@@ -98,7 +98,7 @@ class Loaded:
     def items(self) -> Any:
         return self._ruler.load(self._points)
 
-    def to(self, other: "Loaded") -> Floats | None:
+    def to(self, other: Loaded) -> Floats | None:
         """The distances, which are infinite between groups; None if all are."""
         own, theirs = self._groups, other._groups
         if own.min() > theirs.max() or own.max() < theirs.min():

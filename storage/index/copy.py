@@ -23,7 +23,7 @@ from shoal.storage.page_format import DamagedPage, Kind
 from shoal.storage.sources import PackedRows
 from shoal.storage.tables import Column, Selection, Sort, Values
 
-Words = Callable[[int, int], Ints]  # one for each of so many rows from a start; never -1
+type Words = Callable[[int, int], Ints]  # one for each of so many rows from a start; never -1
 
 _BLOCK_BYTES = 1 << 17
 _DENSE = 3

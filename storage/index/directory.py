@@ -24,7 +24,9 @@ EMPTY = -1  # a target that is neither a page (0 or more) nor a node (see `child
 
 _PATCH_BYTES = 4 << 20
 
-Sink = Callable[[Floats, Ints], Ints]  # writes runs of a matrix's rows as pages; gives their ids
+type Sink = Callable[
+    [Floats, Ints], Ints
+]  # writes runs of a matrix's rows as pages; gives their ids
 
 
 class Shape(NamedTuple):
@@ -40,7 +42,7 @@ class Node(NamedTuple):
     targets: Ints
     cells: Cells = NO_CELLS
 
-    def chosen(self, which: Any) -> "Node":
+    def chosen(self, which: Any) -> Node:
         lows, highs, radii = self.regions
         return Node(Regions(lows[which], highs[which], radii[which]), self.targets[which])
 

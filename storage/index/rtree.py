@@ -48,7 +48,7 @@ _LEAF = 2
 
 
 class _Nodes(index.CustomStorage):
-    def __init__(self, tree: "RTree") -> None:
+    def __init__(self, tree: RTree) -> None:
         self.written: dict[int, bytes | None] = {}
         self.failure: BaseException | None = None
         self._tree = tree

@@ -26,6 +26,9 @@ from shoal.storage.index.locator import Locator
 from shoal.storage.names import Name
 from shoal.storage.page_format import DamagedPage, Kind, decode_pages, encode_rows
 from shoal.storage.page_store import BufferPool, PageStore
+lazy from shoal.storage.index.gridfile import GridFile
+lazy from shoal.storage.index.metric import MetricTree
+lazy from shoal.storage.index.rtree import RTree
 
 _READ_BYTES = 2 << 20
 _READERS = 2
@@ -64,7 +67,7 @@ class Tables(NamedTuple):
     keys: Name
 
     @classmethod
-    def of(cls, catalog: Catalog, token: str) -> "Tables":
+    def of(cls, catalog: Catalog, token: str) -> Tables:
         return cls(catalog.own_name(f"pages_{token}"), catalog.own_name(f"keys_{token}"))
 
 
@@ -79,12 +82,7 @@ class Loaded(NamedTuple):
 
 def directory_class(kind: str) -> type[Directory]:
     if kind == "rtree":
-        from shoal.storage.index.rtree import RTree
-
         return RTree
-    from shoal.storage.index.gridfile import GridFile
-    from shoal.storage.index.metric import MetricTree
-
     return GridFile if kind == "gridfile" else MetricTree
 
 

@@ -22,7 +22,7 @@ class Moves(NamedTuple):
     pages: Ints
 
     @classmethod
-    def joined(cls, moves: list["Moves"]) -> "Moves":
+    def joined(cls, moves: list[Moves]) -> Moves:
         """Each row once, by id, as it was before the first and is after the last."""
         ids, before, after, pages = (
             np.concatenate([np.empty(0, np.int64), *(each[field] for each in moves)])

@@ -65,7 +65,7 @@ class Entries(NamedTuple):
     def codes(self) -> Ints:
         return self.cargo[:, -1].view(np.int64)
 
-    def chosen(self, rows: Ints | slice) -> "Entries":
+    def chosen(self, rows: Ints | slice) -> Entries:
         cargo = self.cargo[rows] if isinstance(rows, slice) else self.cargo.take(rows, axis=0)
         return Entries(self.ids[rows], cargo)
 

@@ -12,6 +12,8 @@ from shoal.engine.errors import BadValue
 from shoal.engine.shelf import Shelf
 from shoal.engine.workspace import Workspace
 from shoal.storage.tables import Form
+lazy from shoal.storage.objects.shapes import ShapeReader
+lazy from shoal.storage.objects.tokens import SetReader, TextReader
 
 MOST_VALUE_BYTES = 8 << 20
 
@@ -38,9 +40,5 @@ class ObjectReader:
 
 def reader_for(workspace: Workspace, column: str, form: Form, shelf: Shelf) -> ObjectReader:
     if form.kind == SHAPES:
-        from shoal.storage.objects.shapes import ShapeReader
-
         return ShapeReader(workspace, column, form, shelf)
-    from shoal.storage.objects.tokens import SetReader, TextReader
-
     return (TextReader if form.kind == DOCUMENTS else SetReader)(workspace, column, form, shelf)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import shapely
+lazy import pyproj
 
 from shoal.engine.arrays import Array, Ints, Mask
 from shoal.engine.errors import BadValue, InputError
@@ -48,7 +49,7 @@ def _parsed(parser: Any, texts: Array, on_invalid: str) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):
             return parser(texts, on_invalid=on_invalid)
-    except (NotImplementedError, shapely.errors.ShapelyError, UnicodeError):
+    except NotImplementedError, shapely.errors.ShapelyError, UnicodeError:
         halves = np.array_split(texts, 2) if len(texts) > 1 else ()
         return np.concatenate([_parsed(parser, h, on_invalid) for h in halves] or [[None]])
 
@@ -79,8 +80,6 @@ def crs_named(name: str | int) -> dict[str, Any]:
     facts = {"name": "planar", "srid": 0, "is_geographic": False, "metres": None}
     if str(name).lower() == "planar":
         return facts
-    import pyproj
-
     try:
         crs = pyproj.CRS.from_user_input(name)
     except pyproj.exceptions.CRSError:

@@ -72,12 +72,12 @@ class PostgresAddress:
                 raise
             raise _translated(error) from None
 
-    def apart(self) -> "PostgresAddress":
+    def apart(self) -> PostgresAddress:
         other = copy(self)
         other._engine = self._engine
         return other
 
-    def for_others(self, opened: PostgresDatabase) -> "PostgresAddress":
+    def for_others(self, opened: PostgresDatabase) -> PostgresAddress:
         info, other = opened.connection.info, self.apart()
         found = {
             "host": info.host,

@@ -10,13 +10,11 @@ import numpy as np
 
 from shoal.engine.arrays import Ints
 from shoal.engine.blocks import Block
-from shoal.engine.errors import InputError
 from shoal.engine.scans import Afar, Later, changed, kept, placed, results
 from shoal.engine.workspace import Workspace
 from shoal.storage.address import Address
-from shoal.storage.categories import CategoryReader
 from shoal.storage.database import Database
-from shoal.storage.extract import Extract, Result
+from shoal.storage.extract import Extract
 from shoal.storage.postgres.address import PostgresAddress
 from shoal.storage.postgres.snapshot import Snapshot
 from shoal.storage.tables import Selection
@@ -42,7 +40,7 @@ class _Piece(Extract):
     def of(
         cls, workspace: Workspace, snapshot: Snapshot, selection: Selection, store: str | None,
         checks: dict[str, bool],
-    ) -> "_Piece":  # fmt: skip
+    ) -> _Piece:  # fmt: skip
         piece = cls(workspace, selection)
         with snapshot.open(selection.piece) as source:
             piece.read(source, store, **checks)
@@ -52,7 +50,7 @@ class _Piece(Extract):
     def nbytes(self) -> int:
         return sum(block.nbytes for spool in (self._blocks, self.carried) for block in spool)
 
-    def without_features(self) -> "_Piece":
+    def without_features(self) -> _Piece:
         rest = copy(self)
         del rest._blocks
         return rest
@@ -95,7 +93,7 @@ class ExtractAfar(Extract):
     def __iter__(self) -> Iterator[Block]:
         return iter(self.blocks)
 
-    def each(
+    def each[Result](
         self, task: Callable[[int, Block, Ints], Result], *, with_keys: bool = True,
         run: Callable[..., Any] = map,
     ) -> Iterable[Result]:  # fmt: skip
@@ -115,16 +113,7 @@ class ExtractAfar(Extract):
     def _add(self, piece: _Piece) -> None:
         pairs: Iterable[tuple[Any, Any]] = zip(self._readers, piece._readers, strict=True)
         for own, other in pairs:
-            if isinstance(own, CategoryReader):
-                own.absorb(other)
-                continue
-            if own.width and other.width not in (0, own.width):
-                raise InputError(
-                    f"column {own.column!r} has rows of length {own.width} and of {other.width}"
-                )
-            if own.kind and other.kind not in (None, own.kind):
-                raise InputError(f"column {own.column!r} mixes {own.kind} and {other.kind}")
-            own.width, own.kind = own.width or other.width, own.kind or other.kind
+            own.absorb(other)
         self.widths = [reader.width for reader in self._readers[: len(self.widths)]]
         self.carried.extend(piece.carried)
         self.key_ascends = False

@@ -15,7 +15,7 @@ from shoal.engine.errors import InputError, ShoalError
 from shoal.engine.workspace import Workspace
 from shoal.sql import statements
 from shoal.storage.change_log import ChangeLog
-from shoal.storage.database import Database, Result, Row, duplicate_key
+from shoal.storage.database import Database, Row, duplicate_key
 from shoal.storage.filters import is_steady
 from shoal.storage.names import Name, quote, readings, spelled
 from shoal.storage.postgres import writer
@@ -87,7 +87,7 @@ class PostgresDatabase(Database):
             with suppress(psycopg.Error):  # a lost connection has let go already
                 self.query("session_unlock", key=f"shoal {key}")
 
-    def _briefly(self, action: Callable[[], Result]) -> Result:
+    def _briefly[Result](self, action: Callable[[], Result]) -> Result:
         """The wait is shorter than deadlock detection's, so a deadlock's victim is always Shoal."""
         with self.savepoint():
             self.run("SET LOCAL lock_timeout = 200")

@@ -69,7 +69,7 @@ class Snapshot:
             source.run("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
             try:
                 source.run(f"SET TRANSACTION SNAPSHOT '{self.name}'")
-            except (psycopg.DataError, psycopg.errors.UndefinedObject):
+            except psycopg.DataError, psycopg.errors.UndefinedObject:
                 raise ShoalError(
                     "a worker cannot share the run's snapshot: the run has lost its connection, "
                     f"or {self.address.place} is another server for that worker"

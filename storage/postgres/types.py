@@ -47,12 +47,12 @@ class PostgresColumn(Column):
     is_deterministic: bool = True  # equal only when the bytes are
 
     @classmethod
-    def described(cls, name: str, base: str, type_sql: str, *more: Any) -> "PostgresColumn":
+    def described(cls, name: str, base: str, type_sql: str, *more: Any) -> PostgresColumn:
         """From a row of the `columns` query."""
         return cls(name, _SORTS.get(base, Sort.TEXT), type_sql, base, *more)
 
     @classmethod
-    def plain(cls, column: Column) -> "PostgresColumn":
+    def plain(cls, column: Column) -> PostgresColumn:
         """The type that stands for a column's sort."""
         base, size = _PLAIN[column.sort]
         return cls(column.name, column.sort, base, base, builtin[base].oid, size)

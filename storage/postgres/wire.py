@@ -49,7 +49,7 @@ class Wire:
         )
         return self.data.view(np.uint8), starts[:-1], np.diff(starts)
 
-    def take(self, rows: Ints) -> "Wire":
+    def take(self, rows: Ints) -> Wire:
         data, starts, sizes = self.spans()
         return _gathered(self.oid, data, starts[rows], sizes[rows])
 

@@ -9,8 +9,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+lazy import numpy as np
+
 from shoal.engine.errors import InputError, ShoalError
 from shoal.storage.sqlite.database import SqliteDatabase
+lazy from shoal.storage.objects.formats import parse
 
 _USERS_FAULT = {
     sqlite3.SQLITE_ERROR,
@@ -72,10 +75,10 @@ class SqliteAddress:
             kind = InputError if code in _USERS_FAULT else ShoalError
             raise kind(f"{self._path.name}: {error}") from error
 
-    def for_others(self, opened: Any) -> "SqliteAddress":
+    def for_others(self, opened: Any) -> SqliteAddress:
         return self
 
-    def apart(self) -> "SqliteAddress":
+    def apart(self) -> SqliteAddress:
         return self
 
     def interrupt(self) -> None:
@@ -113,9 +116,5 @@ class SqliteAddress:
 
 
 def _of_shape(place: int, blob: Any) -> float:
-    import numpy as np
-
-    from shoal.storage.objects.formats import parse
-
     (shape,), _, _ = parse("geometry", [blob], np.arange(1))
     return float([shape is None or shape.is_empty, *(shape.bounds if shape else [0] * 4)][place])

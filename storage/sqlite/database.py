@@ -14,7 +14,7 @@ from shoal.engine.errors import InputError
 from shoal.engine.workspace import Workspace
 from shoal.sql import statements
 from shoal.storage.change_log import ChangeLog
-from shoal.storage.database import Database, Result, Row
+from shoal.storage.database import Database, Row
 from shoal.storage.names import Name, lower, quote
 from shoal.storage.sqlite import bulk
 from shoal.storage.sqlite.change_log import SqliteChangeLog
@@ -61,7 +61,7 @@ class SqliteDatabase(Database):
             self.run("BEGIN")
             self.patiently(lambda: self.run("PRAGMA schema_version"))
 
-    def _briefly(self, action: Callable[[], Result]) -> Result:
+    def _briefly[Result](self, action: Callable[[], Result]) -> Result:
         return action()
 
     def _is_busy(self, error: Exception) -> bool:
