@@ -18,6 +18,7 @@ import numpy as np
 
 from shoal.engine import gaussians
 from shoal.engine.arrays import Floats
+from shoal.engine.em_steps import DONE, FLAT, TOO_WIDE, Fitting, Rules, converge, maximise
 from shoal.engine.errors import InputError
 from shoal.engine.features import EARTH_RADIUS
 from shoal.engine.gaussians import Moments
@@ -34,7 +35,6 @@ from shoal.engine.workspace import Workspace
 _RESTART_WORK = 2e8  # rows x k x terms, for all restarts
 _SHARED_BYTES = 8 << 20  # of rows and their shares, between the two steps
 _GRAIN = 1 << 20  # terms that are worth a thread
-_JITTERS = (1e-14, 1e-11, 1e-8)  # of a second moment, against rounding in a flat covariance
 
 
 def _no_moments(mixture: gaussians.Gaussians) -> Moments:
@@ -112,13 +112,9 @@ class Em(Method[GaussianMixture]):
 
     def _iterate(self, rows: Slabs, model: Mixture) -> tuple[Mixture, float]:
         """The last model, and the mean log-likelihood of the one before."""
-        likelihood = -math.inf
-        for iteration in range(1, self.asked.max_iter + 1):
-            before, (model, likelihood) = likelihood, self._step(rows, model)
-            converged = bool(abs(likelihood - before) < self.asked.tol)
-            self.facts |= {"iterations": iteration, "converged": converged}
-            if converged:
-                break
+        model, iterations, before, likelihood = self._stepped(rows, model, self.asked.max_iter)
+        converged = bool(abs(likelihood - before) < self.asked.tol)
+        self.facts |= {"iterations": iterations, "converged": converged}
         return model, likelihood
 
     def _around(self, rows: Slabs, centres: Floats) -> Mixture:
@@ -126,7 +122,7 @@ class Em(Method[GaussianMixture]):
         count, axes = centres.shape
         unit = np.tile(np.eye(axes) if self._is_full else np.ones((axes, 1)), (count, 1, 1))
         unit /= math.sqrt(rows.spread.variances.sum()) * 1e-6 or 1  # or the offsets hide the gaps
-        return self._step(rows, self._mixture(np.ones(count), centres, unit), is_hard=True)[0]
+        return self._stepped(rows, self._mixture(np.ones(count), centres, unit), 1, is_hard=True)[0]
 
     def _as_given(self, centres: Floats) -> Mixture:
         asked, (count, axes) = self.asked, centres.shape
@@ -145,10 +141,10 @@ class Em(Method[GaussianMixture]):
             try:
                 if precisions.shape != shape or not (self._is_full or precisions.min() > 0):
                     raise np.linalg.LinAlgError
-                model.factors = self._factors(
-                    np.linalg.inv(precisions)
+                model.factors = (
+                    np.tril(np.linalg.inv(np.linalg.cholesky(np.linalg.inv(precisions))))
                     if self._is_full
-                    else np.ones((count, axes, 1)) / precisions.reshape(count, -1, 1)
+                    else np.ones((count, axes, 1)) * np.sqrt(precisions).reshape(count, -1, 1)
                 )
             except np.linalg.LinAlgError:
                 raise InputError(
@@ -156,42 +152,47 @@ class Em(Method[GaussianMixture]):
                 ) from None
         return model
 
-    def _step(self, rows: Slabs, model: Mixture, *, is_hard: bool = False) -> tuple[Mixture, float]:
-        whole, likelihood = _no_moments(model.gaussians()), 0.0
-        for moments, more in rows.by_runs(partial(self._summer.sums, model.gaussians(), is_hard)):
-            for total, own in zip(whole, moments, strict=True):
-                total += own
-            likelihood += more
-        rows.workspace.progress.advance(rows.rows)
-        return self._maximised(model.centres, whole), likelihood / whole.weights.sum()
-
-    def _maximised(self, means: Floats, moments: Moments) -> Mixture:
-        weights = np.maximum(moments.weights, 1e-300)
-        shifts, seconds = moments.gaps / weights[:, None], moments.products / weights[:, None, None]
-        check_range(float(seconds.max()))
+    def _stepped(
+        self, rows: Slabs, start: Mixture, most: int, *, is_hard: bool = False
+    ) -> tuple[Mixture, int, float, float]:
+        """The last model, and what `em_steps.converge` tells. Rows worth no thread go to that."""
+        model = self._mixture(start.weights, start.centres.copy(), start.factors.copy())
+        mixture, (count, axes) = model.gaussians(), model.centres.shape
+        fitting = Fitting(mixture, model.weights, _no_moments(mixture), model.factors[0].copy())
         floor = self.asked.reg_covar / (EARTH_RADIUS**2 if self.task.space.on_globe else 1)
-        floor += self.blur
-        for jitter in _JITTERS:
-            if self._is_full:
-                covariances = seconds - shifts[:, :, None] * shifts[:, None]
-                covariances += np.eye(self.rows.axes) * (floor + jitter * seconds)
-            else:
-                covariances = np.maximum(seconds - np.square(shifts)[:, :, None], 0) + floor
-                if self.asked.covariance_type == "spherical":
-                    covariances[:] = covariances.mean(axis=1, keepdims=True)
-            try:
-                return self._mixture(weights, means + shifts, self._factors(covariances))
-            except np.linalg.LinAlgError:
-                continue
-        raise InputError("a cluster has no spread in some direction; raise --reg-covar")
+        is_spherical = self.asked.covariance_type == "spherical"
+        rules = Rules(float(floor + self.blur), is_spherical, most, float(self.asked.tol))
+        if rows.rows * count * self._terms < _GRAIN:
+            slab, room = rows.whole(), aligned(axes + 2, stretch_rows(axes))
+            status, *told = converge(
+                fitting, rules, slab.points, padded(slab.every_weight), is_hard,
+                gaussians.room_for(len(slab), count, axes), room, rows.workspace.stop,
+            )  # fmt: skip
+            rows.workspace.check()
+            rows.workspace.progress.advance(rows.rows * int(told[0]))
+        else:
+            status, *told = self._by_scans(rows, fitting, rules, is_hard)
+        check_range(math.inf if status == TOO_WIDE else 0)
+        if status == FLAT:
+            raise InputError("a cluster has no spread in some direction; raise --reg-covar")
+        return model, int(told[0]), told[1], told[2]
 
-    def _factors(self, covariances: Floats) -> Floats:
-        """Only the lower triangles are read."""
-        if self._is_full:
-            return np.tril(np.linalg.inv(np.linalg.cholesky(covariances)))
-        if covariances.min() <= 0:
-            raise np.linalg.LinAlgError
-        return 1 / np.sqrt(covariances)
+    def _by_scans(
+        self, rows: Slabs, fitting: Fitting, rules: Rules, is_hard: bool
+    ) -> tuple[int, int, float, float]:
+        before = likelihood = -math.inf
+        for steps in range(1, rules.iterations + 1):  # noqa: B007
+            before, likelihood = likelihood, 0.0
+            for moments, more in rows.by_runs(partial(self._summer.sums, fitting.mixture, is_hard)):
+                for total, own in zip(fitting.moments, moments, strict=True):
+                    total += own
+                likelihood += more
+            rows.workspace.progress.advance(rows.rows)
+            likelihood /= fitting.moments.weights.sum()
+            status = maximise(fitting, rules)
+            if status != DONE or abs(likelihood - before) < rules.tolerance:
+                break
+        return status, steps, before, likelihood
 
     def _mixture(self, weights: Floats, means: Floats, factors: Floats) -> Mixture:
         count, axes = means.shape

@@ -22,6 +22,7 @@ from shoal.engine.lanes import (
 from shoal.engine.nearest import transpose
 
 _FARTHEST = 1e308
+_LOG_ROOT_TAU = math.log(math.tau) / 2
 
 
 class Gaussians(NamedTuple):
@@ -41,9 +42,9 @@ class Shares(NamedTuple):
 
 
 def of(weights: Floats, means: Floats, factors: Floats, barred: Floats) -> Gaussians:
-    diagonals = factors.diagonal(0, 1, 2) if factors.shape[2] > 1 else factors[:, :, 0]
-    peaks = np.log(diagonals).sum(axis=1) - means.shape[1] / 2 * math.log(2 * math.pi)
-    return Gaussians(means, factors, np.log(np.maximum(weights, 1e-300)) + peaks, barred)
+    mixture = Gaussians(means, factors, np.empty(len(means)), barred)
+    set_offsets(mixture, weights)
+    return mixture
 
 
 def room_for(rows: int, components: int, axes: int) -> Shares:
@@ -58,6 +59,15 @@ def label(mixture: Gaussians, points: Floats, width: int) -> tuple[Ints, Floats,
     found = np.empty(count, np.int64), np.empty(count), np.zeros((count, width))
     _label(mixture, points, room_for(WIDE, components, axes), *found)
     return found
+
+
+@kernel
+def set_offsets(mixture: Gaussians, weights: Floats) -> None:
+    for component, factor in enumerate(mixture.factors):
+        peak = 0.0
+        for axis in range(len(factor)):
+            peak += math.log(factor[axis, axis if factor.shape[1] > 1 else 0]) - _LOG_ROOT_TAU
+        mixture.offsets[component] = math.log(max(weights[component], 1e-300)) + peak
 
 
 @inline

@@ -11,6 +11,7 @@ Rounds run on a sample first, and then on all the rows until nothing changes or 
 A round is one k-means and up to two more scans. A tie goes to the first cluster.
 """
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -116,26 +117,40 @@ class Isodata(Means):
 
     def _merged(self, centres: Floats, shapes: _Shapes) -> Floats:
         """Each cluster proposes its least separate neighbour, and the closest pairs go first."""
-        limit, proposals = _MERGE_BELOW, []
-        for one, centre in enumerate(centres):
-            squares = np.square(centres - centre)
-            scores = np.sqrt(squares.sum(axis=1))
-            if self.asked.min_distance is None:
-                along = squares / np.maximum(scores * scores, 1e-300)[:, None]
-                spreads = (along * shapes.squares[one], along * shapes.squares)
-                with np.errstate(divide="ignore", invalid="ignore"):
-                    scores /= sum(np.sqrt(each.sum(axis=1)) for each in spreads)
-            else:
-                limit = self.task.space.ball(self.asked.min_distance).radius
-            scores[one] = np.inf
-            proposals.append((scores.min(), one, int(scores.argmin())))
-        merged, is_kept, taken = centres.copy(), np.ones(len(centres), bool), set[int]()
-        for _, *pair in sorted(each for each in proposals if each[0] < limit):
+        distance, count = self.asked.min_distance, len(centres)
+        limit = _MERGE_BELOW if distance is None else self.task.space.ball(distance).radius
+        scores, others = np.empty(count), np.empty(count, np.int64)
+        _propose(centres, shapes.squares, distance is None, scores, others)
+        merged, is_kept, taken = centres.copy(), np.ones(count, bool), set[int]()
+        for one in scores.argsort(kind="stable")[: np.count_nonzero(scores < limit)].tolist():
+            pair = [one, int(others[one])]
             if taken.isdisjoint(pair):
                 taken.update(pair)
-                merged[pair[0]] = np.average(centres[pair], 0, shapes.weights[pair] + 1e-300)
+                weights = shapes.weights[pair] + 1e-300
+                merged[one] = (weights[:, None] * centres[pair]).sum(axis=0) / weights.sum()
                 is_kept[pair[1]] = False
         return merged[is_kept]
+
+
+@kernel
+def _propose(
+    centres: Floats, squares: Floats, by_separation: bool, scores: Floats, others: Ints
+) -> None:
+    for one in range(len(centres)):
+        scores[one] = math.inf
+        for other in range(len(centres)):
+            total = own = theirs = 0.0
+            for axis in range(centres.shape[1]):
+                total += (centres[one, axis] - centres[other, axis]) ** 2
+            for axis in range(centres.shape[1] * by_separation):
+                along = (centres[one, axis] - centres[other, axis]) ** 2 / max(total, 1e-300)
+                own += along * squares[one, axis]
+                theirs += along * squares[other, axis]
+            score = math.sqrt(total)
+            if by_separation:
+                score /= math.sqrt(own) + math.sqrt(theirs)
+            if other != one and score < scores[one]:
+                scores[one], others[one] = score, other
 
 
 @kernel
