@@ -9,6 +9,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from itertools import batched
 from typing import Any, ClassVar
 
+import numpy as np
+
+from shoal.engine.arrays import Ints
 from shoal.engine.errors import Busy, InputError, suggestion
 from shoal.engine.workspace import Workspace
 from shoal.sql import statements
@@ -20,6 +23,8 @@ from shoal.storage.tables import Batch, Column, Selection, Table, Values
 type Row = tuple[Any, ...]
 
 PATIENCE = 600  # seconds to wait for other people's locks
+
+PER_STATEMENT = 5000
 
 
 class Database(ABC):
@@ -163,8 +168,8 @@ class Database(ABC):
     def _briefly[Result](self, action: Callable[[], Result]) -> Result:
         """Do something, or undo it and fail if it has to wait for a lock for long."""
 
-    def claim_rows(self, table: Name, joined: str | None, where: str) -> None:
-        """Within `patiently`, lock the rows that are about to change, where rows have locks."""
+    def claim_rows(self, table: Name, joined: str | None, where: str, count: int) -> None:
+        """Within `patiently`, lock the rows about to change, of which there were just `count`."""
         return
 
     def _end_streams(self) -> None:
@@ -335,6 +340,12 @@ class Database(ABC):
     def cast(self, sql: str, column: Column) -> str:
         """An expression in the type of one of this database's columns."""
         return sql
+
+
+def listed(numbers: Iterable[int] | Ints) -> Iterator[str]:
+    """As SQL lists of a bearable length."""
+    every = numbers.tolist() if isinstance(numbers, np.ndarray) else numbers
+    return (",".join(map(str, some)) for some in batched(every, PER_STATEMENT, strict=False))
 
 
 def duplicate_key(database: Database, table: Name, key: str) -> Row | None:

@@ -21,6 +21,7 @@ from shoal.engine.blocks import Block
 from shoal.engine.features import Space
 from shoal.engine.metrics import at_any_scale
 from shoal.storage.catalog import Catalog
+from shoal.storage.database import listed
 from shoal.storage.index.directory import Directory, Shape
 from shoal.storage.index.locator import Locator
 from shoal.storage.names import Name
@@ -32,7 +33,6 @@ lazy from shoal.storage.index.rtree import RTree
 
 _READ_BYTES = 2 << 20
 _READERS = 2
-_KEYS_PER_QUERY = 5000
 
 
 @dataclass
@@ -193,9 +193,8 @@ def keys_of(catalog: Catalog, token: str, state: State, ids: Ints) -> Array:
         return ids
     distinct, places = np.unique(ids, return_inverse=True)
     table, found = Tables.of(catalog, token).keys, {}
-    for start in range(0, len(distinct), _KEYS_PER_QUERY):
-        listed = ",".join(map(str, distinct[start : start + _KEYS_PER_QUERY].tolist()))
-        for *key, each in catalog.database.run(f"SELECT * FROM {table.sql} WHERE id IN ({listed})"):
+    for some in listed(distinct):
+        for *key, each in catalog.database.run(f"SELECT * FROM {table.sql} WHERE id IN ({some})"):
             found[each] = key[0] if len(key) == 1 else tuple(key)
     if len(found) < len(distinct):
         raise DamagedPage(Kind.ROWS, None, "has a row whose key is missing")

@@ -14,7 +14,7 @@ from shoal.engine.arrays import Array, Ints
 from shoal.engine.labels import NOISE
 from shoal.engine.spill import Spool, Vector
 from shoal.engine.workspace import Workspace
-from shoal.storage.database import Database
+from shoal.storage.database import PER_STATEMENT, Database, listed
 from shoal.storage.layout import Tables
 from shoal.storage.live.ledger import State
 from shoal.storage.tables import Column, Sort, Values
@@ -23,7 +23,6 @@ MOST_PARTS = 2**31
 
 _PARTS = [Column(name, Sort.INTEGER) for name in ("part", "head", "cluster")]
 _PLACES = [Column(name, Sort.INTEGER) for name in ("part", "district")]
-_PER_STATEMENT = 5000
 
 
 def create_parts(
@@ -43,17 +42,10 @@ def places_of(pieces: Array, districts: Ints) -> Ints:
     return np.unique((parts * MOST_PARTS + districts)[parts > NOISE])
 
 
-def listed(numbers: Iterable[int] | Ints) -> Iterator[str]:
-    """As SQL lists of a bearable length."""
-    every = numbers.tolist() if isinstance(numbers, np.ndarray) else list(numbers)
-    for at in range(0, len(every), _PER_STATEMENT):
-        yield ",".join(map(str, every[at : at + _PER_STATEMENT]))
-
-
 def as_values(*columns: Ints) -> Iterator[str]:
     """As relations `v`, whose columns are `column1` and so on."""
-    for at in range(0, len(columns[0]), _PER_STATEMENT):
-        rows = zip(*(column[at : at + _PER_STATEMENT].tolist() for column in columns), strict=True)
+    for at in range(0, len(columns[0]), PER_STATEMENT):
+        rows = zip(*(column[at : at + PER_STATEMENT].tolist() for column in columns), strict=True)
         yield f"(VALUES {','.join(map(str, rows))}) AS v"
 
 

@@ -10,9 +10,10 @@ import numpy as np
 from shoal.engine.arrays import Array, Floats, Ints
 from shoal.engine.labels import is_core, part_of
 from shoal.engine.summary import merged, record_type
+from shoal.storage.database import listed
 from shoal.storage.live.editor import Moves
 from shoal.storage.live.ledger import Ledger, run_starts
-from shoal.storage.live.parts import Parts, as_values, listed
+from shoal.storage.live.parts import Parts, as_values
 from shoal.storage.result_tables import ResultWriter
 
 _TALLIED_BYTES = 4 << 20

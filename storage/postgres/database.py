@@ -114,13 +114,12 @@ class PostgresDatabase(Database):
         for rows in list(self._streams):
             rows.close()
 
-    def claim_rows(self, table: Name, joined: str | None, where: str) -> None:
+    def claim_rows(self, table: Name, joined: str | None, where: str, count: int) -> None:
         """It never waits for a lock, or a user who waits for it could be a deadlock's victim."""
         rows = f"SELECT FROM {table.sql}{f', {joined}' if joined else ''} WHERE {where}"
         free = f"{rows} FOR NO KEY UPDATE OF {quote(table.name)} SKIP LOCKED"
-        sql = f"SELECT (SELECT count(*) FROM ({rows}) a) > (SELECT count(*) FROM ({free}) b)"
-        for _ in range(4):
-            if self.run(sql) == [(False,)]:
+        for wanted in (count, *[f"(SELECT count(*) FROM ({rows}) a)"] * 3):
+            if self.run(f"SELECT {wanted} = count(*) FROM ({free}) b") == [(True,)]:
                 return
             time.sleep(0.05)
         raise errors.LockNotAvailable
