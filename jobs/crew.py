@@ -22,11 +22,13 @@ import cloudpickle
 import dask
 from distributed import Client, Future, KilledWorker
 from distributed.client import FutureCancelledError
+from distributed.comm import CommClosedError
 
 from shoal.engine.errors import InputError, ShoalError
 from shoal.engine.workspace import Workspace
 
 _LOST = "the Dask scheduler was lost, or cancelled the run"
+_IDLE = "the Dask scheduler has no workers"
 _PATIENCE = 10  # seconds, for a scheduler and for its first worker
 
 
@@ -103,12 +105,14 @@ class DaskCrew:
         try:
             client.wait_for_workers(1, _PATIENCE)
         except TimeoutError:
-            raise ShoalError("the Dask scheduler has no workers") from None
+            raise ShoalError(_IDLE) from None
         editions = client.run(_edition, on_error="return").values()
         if any(each != _edition() for each in editions if not isinstance(each, OSError)):
             raise InputError("every Dask worker needs this same version of Shoal")
         self._places = [worker for worker, count in client.nthreads().items() for _ in range(count)]
         self.threads = len(self._places)
+        if not self.threads:
+            raise ShoalError(_IDLE)
 
     def submit(self, work: Any, *, is_urgent: bool = False, turn: int | None = None) -> Future:
         """Dask learns how long tasks take by their names, and balances them by that."""
@@ -138,7 +142,7 @@ class DaskCrew:
                     "Dask workers died again and again at one task; give them more memory, "
                     "or the run a smaller --memory"
                 ) from None
-            except FutureCancelledError:
+            except FutureCancelledError, CommClosedError:
                 raise ShoalError(_LOST) from None
             except TimeoutError:
                 if held.status == "error":

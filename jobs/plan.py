@@ -77,8 +77,10 @@ def make_plan(home: Home, job: Job, *, overwrite: bool) -> Plan:
                 raise InputError(f"profiles would replace the source, {found.name}; choose a name")
         dialect = store.dialect if home.store else None
         plan = Plan(job, name, selection, logged, dialect, catalog.entry(name))
-        plan.index = matching_index(catalog, plan, home)
+        plan.index = None if home.dask is not None else matching_index(catalog, plan, home)
         plan.is_watched = catalog.watches.get(name.sql) is not None
+        if plan.is_watched and home.dask is not None:
+            raise InputError(f"{name} is watched, and so is kept on one machine; leave out --dask")
         has_result = home.store is None and views.shows_key(catalog, plan.previous, selection.key)
 
     if job.data.write_column is not None:

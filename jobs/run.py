@@ -73,12 +73,6 @@ class _Run:
 
     def execute(self, publisher: Publisher, *, refit: bool, full: bool = True) -> Entry:
         plan, job = self.plan, self.plan.job
-        if self.workspace.crew:
-            if plan.is_watched:
-                raise InputError(
-                    f"{plan.name} is watched, and so is kept on one machine; leave out --dask"
-                )
-            plan.index = None
         tracking, written = None, plan.label_column and plan.label_column.name
         if plan.is_watched:
             tracking = watching.begin(self.home, plan.name, plan.selection, written or None)

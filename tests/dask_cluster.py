@@ -18,7 +18,7 @@ class Cluster(ExitStack):
         self._folder = Path(self.enter_context(TemporaryDirectory(prefix="shoal-dask-")))
         self._environment = os.environ | {"DASK_LOGGING__DISTRIBUTED": log_level}
         self.log, self.workers = self._folder / "log", []
-        self._start("scheduler", "--port", "0")
+        self.scheduler = self._start("scheduler", "--port", "0")
         self.client = self.enter_context(
             Client(scheduler_file=self._folder / "address", set_as_default=False)
         )

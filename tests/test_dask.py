@@ -3,7 +3,9 @@
 import pickle
 
 import numpy as np
+import psycopg
 import pytest
+import sqlalchemy as sa
 
 import shoal
 from shoal.engine import slabs
@@ -210,6 +212,27 @@ def test_refusals(pg, cluster, command, line, message):
     before, outcome = pg.relations(), command(f"run {line} --dask {cluster.address}", pg)
     assert (outcome.status, pg.relations()) == (2, before)
     assert message in outcome.err
+
+
+def test_a_watched_clustering_is_refused(pg, cluster):
+    watched = pg.cluster(columns="x", eps=1).watch()
+    with pytest.raises(shoal.InputError, match="kept on one machine"):
+        watched.refresh(full=True, dask=cluster.client)
+
+
+def test_an_engine_gives_the_workers_its_password(pg, cluster):
+    engine = sa.create_engine("postgresql+psycopg://", creator=lambda: psycopg.connect(pg.url))
+    found = shoal.connect(engine).cluster("t", "dbscan", columns="x", eps=1, dask=cluster.client)
+    assert found.rows == 24_000
+    assert PASSWORD not in cluster.log.read_text()
+
+
+def test_a_lost_scheduler_leaves_the_last_result(pg):
+    result = pg.cluster(columns="x,y", eps=0.05)
+    before = pg.relations(), pg.labels()
+    with Cluster(1) as doomed, pytest.raises(shoal.ShoalError, match="scheduler was lost"):
+        result.refresh(dask=doomed.address, progress=During("Reading", doomed.scheduler.kill))
+    assert (pg.relations(), pg.labels()) == before
 
 
 def test_a_worker_is_no_scheduler(pg, cluster, command):
