@@ -93,10 +93,12 @@ class CategoryReader(dict[Any, float]):
         if self.is_category:
             return True
         if texts and len(numbers) > max(_MOST_CODES, len(texts)):
+            cure = "use NULL if that is missing, or name the column in --categorical"
+            if all(map(_is_huge, texts)):
+                cure = "that may be a code, so name the column in --numeric or in --categorical"
             raise InputError(
                 f"column {self.column!r} holds many numbers, and also "
-                f"{brief(min(texts, key=str))}; use NULL if that is missing, or name the column in "
-                "--categorical"
+                f"{brief(min(texts, key=str))}; {cure}"
             )
         dressed = [text for text in map(str, texts) if _DRESSED.fullmatch(text.strip())]
         if len(dressed) + len(numbers) > _MOST_CODES and 2 * len(dressed) > len(texts):
@@ -163,6 +165,11 @@ def settled(codes: Floats, is_category: bool, *, keeps_null: bool) -> None:
 
 def is_blank(value: Any) -> bool:
     return not value.strip() if isinstance(value, str) else is_absent(value)
+
+
+def _is_huge(value: Any) -> bool:
+    text = str(value).strip().lower()
+    return bool(DECIMAL.fullmatch(text)) and abs(float(text)) >= _EXACT
 
 
 def _is_missing(value: Any) -> bool:

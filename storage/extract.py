@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import zip_longest
 from typing import Any
 
@@ -28,9 +28,20 @@ from shoal.storage.database import Database
 from shoal.storage.numbers import NumberReader
 from shoal.storage.objects import ObjectReader, reader_for
 from shoal.storage.sources import LooseRows, prepared
-from shoal.storage.tables import Batch, Column, Selection, Sort, Values, as_list, first_null, take
+from shoal.storage.tables import (
+    Batch,
+    Column,
+    Selection,
+    Sort,
+    Values,
+    as_list,
+    first_null,
+    sizes_of,
+    take,
+)
 
 MOST_FEATURES = 16_384
+MOST_CARRIED_BYTES = 32 << 20  # of one value
 
 type Labelled = tuple[list[Values], Ints, list[Floats]]
 type Reader = NumberReader | CategoryReader | ObjectReader
@@ -47,7 +58,7 @@ class Carried:
     def __len__(self) -> int:
         return len(self.columns[0])
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return sum(
             8 * len(values) + sum(map(sys.getsizeof, values))
@@ -117,6 +128,7 @@ class Extract:
         self._begin(source, store, on_globe)
         for batch in source.read(self._workspace, self.selection, self.columns):
             self._check_keys(batch)
+            self._check_sizes(carried := Carried(batch.carried))
             try:
                 block = self._block(batch)
                 self._skip_blanks(batch, block, strict=strict)
@@ -130,7 +142,7 @@ class Extract:
                 if isinstance(values, list | np.ndarray):
                     seen.update(map(type, values) if isinstance(values, list) else [int])
             self._blocks.append(block)
-            self.carried.append(Carried(batch.carried))
+            self.carried.append(carried)
             self._count += 1
             self._workspace.progress.advance(len(block))
         self.columns = list(map(_as_seen, self.columns, self._types))
@@ -308,6 +320,16 @@ class Extract:
             self._last_key = int(key[-1])
         else:
             self.key_ascends = False
+
+    def _check_sizes(self, block: Carried) -> None:
+        is_large = block.nbytes > MOST_CARRIED_BYTES
+        for column, values in zip(self.columns, block.columns, strict=True) if is_large else ():
+            if (sizes := sizes_of(values)).max() > MOST_CARRIED_BYTES:
+                raise InputError(
+                    f"column {column.name!r} has a value of over {MOST_CARRIED_BYTES >> 20} MB in "
+                    f"{self._numbered(int(sizes.argmax()))}, too large to copy to the result; "
+                    "join the result to the source instead"
+                )
 
     def _describe(self, batch: Batch, row: int) -> str:
         key = [

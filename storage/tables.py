@@ -135,6 +135,8 @@ class Encoded(Protocol):
 
     def first_null(self) -> int | None: ...
 
+    def sizes(self) -> Ints: ...
+
     def integers(self) -> Ints: ...
 
     def payloads(self) -> list[bytes]: ...
@@ -177,6 +179,13 @@ def take(values: Values, rows: Ints) -> Values:
     if isinstance(values, list):
         return [values[row] for row in rows.tolist()]
     return values[rows] if isinstance(values, np.ndarray) else values.take(rows)
+
+
+def sizes_of(values: Values) -> Ints:
+    """In bytes, or characters. A number has none."""
+    if isinstance(values, list):
+        return np.array([len(v) if isinstance(v, str | bytes) else 0 for v in values])
+    return np.zeros(len(values), np.int64) if isinstance(values, np.ndarray) else values.sizes()
 
 
 def first_null(values: Values) -> int | None:

@@ -133,6 +133,9 @@ def test_imported_text_gives_what_typed_columns_do(db):
     db.sql("UPDATE u SET age = 'N/A' WHERE id = 9")
     with pytest.raises(shoal.InputError, match="'age' holds many numbers, and also 'N/A'"):
         text.refresh(refit=True)
+    db.sql("UPDATE u SET age = '1e20' WHERE id = 9")
+    with pytest.raises(shoal.InputError, match=r"'1e20'; that may be a code, so .* --numeric"):
+        text.refresh(refit=True)
 
 
 @pytest.mark.parametrize("form", ["{:,}", "{} g", "${}", "0{}", "A{}"])

@@ -1,4 +1,4 @@
-"""Past a stated limit on groups or on a job's size, a refusal is quick and clear."""
+"""Past a stated limit on groups, a job or a value, a refusal is quick and clear."""
 
 import pytest
 
@@ -29,3 +29,11 @@ def test_a_job_file(lite, tmp_path):
     (path := tmp_path / "jobs.toml").write_text("#" * (17 << 20))
     with pytest.raises(shoal.InputError, match="at most 16 MB"):
         shoal.connect(lite.url).apply(path)
+
+
+def test_a_kept_value(db):
+    db.table("t", "id integer PRIMARY KEY, x real, note text", [(1, 1, "a"), (2, 2, "a" * 2**25)])
+    assert db.cluster(columns="x", keep="note").rows == 2
+    db.sql("UPDATE t SET note = note || 'a'")
+    with pytest.raises(shoal.InputError, match="'note' has a value of over 32 MB in row 2"):
+        db.cluster(columns="x", keep="note")

@@ -49,6 +49,9 @@ class Wire:
         )
         return self.data.view(np.uint8), starts[:-1], np.diff(starts)
 
+    def sizes(self) -> Ints:
+        return self.spans()[2] - _LENGTH
+
     def take(self, rows: Ints) -> Wire:
         data, starts, sizes = self.spans()
         return _gathered(self.oid, data, starts[rows], sizes[rows])
