@@ -287,7 +287,7 @@ def main() -> NoReturn:
     """Exit with 0 when done, 2 when the request or the data is wrong, and 1 otherwise."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # BLAS has little to do: spare its start-up
     os.environ.setdefault("DASK_LOGGING__DISTRIBUTED", "critical")  # Shoal says what went wrong
-    gc.set_threshold(100_000)  # imports make many objects and no garbage
+    gc.set_threshold(400_000)  # imports make many objects and no garbage
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     status = execute(sys.argv[1:])
     sys.stdout.flush()

@@ -88,7 +88,7 @@ class BirchMethod(Method[Birch]):
             return 0
         if fitted.facts["tree"]["shape"] != list(self._tree.shape):
             raise InputError("the tree was built with other parameters; call fit to start again")
-        self._tree.restore(fitted.facts["tree"], nodes())
+        self._tree.restore(fitted.facts["tree"], nodes)
         return held
 
     def _absorb(self, held: int) -> None:

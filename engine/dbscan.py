@@ -79,11 +79,9 @@ class Dbscan:
         pairs: Spool[Ints] = Spool(workspace)
         for tile, seam in zip(tiles, self._each(Dbscan._stitch, codes, anchors), strict=True):
             edge, settled, links = seam
-            own = codes.read(self._start(tile), self._size(tile))
-            own[edge] = settled
-            codes.write(self._start(tile), own)
+            codes.put(self._start(tile) + edge, settled)
             pairs.extend(links)
-            workspace.progress.advance(len(own))
+            workspace.progress.advance(self._size(tile))
         sets = SpilledSets(Vector(workspace, parts))
         for batch in rebatched(pairs, workspace.batch_rows):
             sets.unite(batch)

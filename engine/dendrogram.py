@@ -37,7 +37,8 @@ class Dendrogram:
     def of(cls, workspace: Workspace, leaves: Vector, edges: Iterable[Floats]) -> Dendrogram:
         """Kruskal's merges, from (height, leaf, leaf) rows in order."""
         merges, count = Vector(workspace, max(len(leaves) - 1, 0), MERGE), 0
-        tops = Vector(workspace, len(leaves), ("f8", (2,)))  # at a set's root: its node, its size
+        with workspace.lending():  # if they fit, no batch needs that room
+            tops = Vector(workspace, len(leaves), ("f8", (2,)))  # at a set's root: its node, size
         for start, block in leaves.windows():
             first = tops.read(start, len(block))
             first[:, 0], first[:, 1] = np.arange(start, start + len(block)), block[:, WEIGHT]

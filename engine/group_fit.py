@@ -36,9 +36,9 @@ class GroupFit(Labelled):
         is_same = earlier and task.in_full and earlier.fitted.fingerprint == fingerprint
         if earlier and task.recuts:
             model, facts, fingerprint = self._recut(earlier.fitted)
-            nodes = earlier.nodes()
+            nodes = earlier.nodes
         elif earlier and is_same and task.space.shelf is None:
-            model, facts, nodes = earlier.fitted.model, earlier.fitted.facts, earlier.nodes()
+            model, facts, nodes = earlier.fitted.model, earlier.fitted.facts, earlier.nodes
         else:
             is_source = not task.space.grouped
             method = method_for(task, asked, rows, task.sample, earlier, is_source=is_source)

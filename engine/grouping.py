@@ -54,7 +54,7 @@ def over_groups[Known, Result](
         return [work(g, rows, known[g]) for g, rows in _groups(workspace, axes, share, is_one)]
 
     def digests(share: Scan) -> list[bytes]:
-        return sorted({bytes(d) for block in share for d in np.unique(_digests(block), axis=0)})
+        return sorted({bytes(d) for block in share for d in _digests(_distinct(block))})
 
     for is_large, run in groupby(_shares(task), lambda each: each[0].rows > _most_rows(task)):
         shares = list(run)
@@ -100,20 +100,26 @@ def _shares(task: Task) -> Iterator[tuple[Scan, bool]]:
 
 
 def _check_count(packed: Scan) -> None:
-    def distinct(words: Ints) -> Ints:
-        digests = np.ascontiguousarray(words[:, _DIGEST])
-        return digests[numbers_of(digests)[1]]
-
-    held: list[Ints] = []
-    for found in chain(changed(packed, distinct), [None]):
-        held += [] if found is None else [found]
-        if found is None or sum(map(len, held)) > 1.25 * MOST_GROUPS:
-            held = [distinct(np.concatenate(held))]
-        if len(held[0]) > MOST_GROUPS:
+    def merged(held: list[Ints]) -> Ints:
+        if len(found := _distinct(np.concatenate(held))) > MOST_GROUPS:
             raise InputError(
                 f"this method fits each group by itself, and takes at most {MOST_GROUPS:,} of "
                 "them; is --group-by a key?"
             )
+        return found
+
+    held: list[Ints] = []
+    for found in changed(packed, _distinct):
+        held.append(found)
+        if sum(map(len, held)) > 1.25 * MOST_GROUPS:
+            held = [merged(held)]
+    merged(held)
+
+
+def _distinct(words: Ints) -> Ints:
+    """The digests of packed rows, each once."""
+    digests = np.ascontiguousarray(words[:, _DIGEST])
+    return digests[numbers_of(digests)[1]]
 
 
 def _groups(

@@ -1,6 +1,6 @@
 """How a model is fitted to one group's rows, as `partition` sees it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ class Earlier(NamedTuple):
     """The same group's last model."""
 
     fitted: Fitted
-    nodes: Callable[[], Iterable[Floats]]
+    nodes: Iterable[Floats]
 
 
 @dataclass

@@ -39,8 +39,7 @@ def partition(task: Task, asked: Partitioner) -> Labels:
     def earlier(group: bytes) -> Earlier | None:
         if (found := finder.find(group)) is None:
             return None
-        nodes = partial(iter, list(finder.nodes())) if workspace.crew else finder.nodes
-        return Earlier(found, nodes)
+        return Earlier(found, Spool.of(workspace, finder.nodes()))
 
     source = task.source.like(task.space, 0, tuple) if workspace.crew else task.source
     fit = partial(GroupFit, replace(task, source=source, earlier=None), asked, writer.width)

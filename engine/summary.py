@@ -51,6 +51,7 @@ class _Members(NamedTuple):
     groups: Ints  # this and the weights are empty when the source has none
     weights: Floats
     values: Floats
+    places: Ints = np.empty(0, np.int64)  # the row that each code is for, if not one each
 
 
 class _Sums(NamedTuple):
@@ -113,9 +114,8 @@ def _repeated(
         shares = (last - first).cumsum() * rows.values.shape[1] // _REPEATED_VALUES
         for some in np.split(np.arange(len(inside)), np.flatnonzero(np.diff(shares)) + 1):
             own = inside[some].repeat(last[some] - first[some])
-            taken: list[Array] = [a.take(own, axis=0) if len(a) else a for a in rows[3:]]
             codes = code_of(clusters.take(spans(first[some], last[some])))
-            yield _Members(codes, 0, rows.first_row + own, *taken)
+            yield rows._replace(codes=codes, places=own)
 
 
 def records_of(space: Space, block: Block, codes: Ints, numbers: Ints, parts: int) -> Array:
@@ -192,12 +192,13 @@ def _members(space: Space, start: int, block: Block, codes: Ints) -> _Members:
 
 def _packed(rows: _Members) -> Floats:
     """The rows that are in a cluster, as a matrix led by the part. Floats hold these exactly."""
-    parts = part_of(rows.codes)
-    groups = rows.groups if len(rows.groups) else np.zeros(len(parts))
-    weights = rows.weights if len(rows.weights) else np.ones(len(parts))
-    numbers = rows.numbers if len(rows.numbers) else rows.first_row + np.arange(len(parts))
-    matrix = np.column_stack([parts, rows.codes, numbers, groups, weights, rows.values])
-    return matrix.compress(parts > NOISE, axis=0)
+    inside = np.flatnonzero(part_of(rows.codes) > NOISE)
+    codes, own = rows.codes[inside], rows.places[inside] if len(rows.places) else inside
+    groups = rows.groups[own] if len(rows.groups) else np.zeros(len(own))
+    weights = rows.weights[own] if len(rows.weights) else np.ones(len(own))
+    numbers = rows.numbers[own] if len(rows.numbers) else rows.first_row + own
+    values = rows.values.take(own, axis=0)
+    return np.column_stack([part_of(codes), codes, numbers, groups, weights, values])
 
 
 def _unpacked(matrix: Floats) -> _Members:
@@ -240,8 +241,8 @@ def _centre(space: Space, records: Array, first: Floats, offsets: Floats) -> Non
 @kernel
 def _add(rows: _Members, summed: Floats, shapes: bool, start: int, sums: _Sums) -> None:
     values, counts = rows.values, sums.counts
-    for row in range(len(values)):
-        code = rows.codes[row]
+    for place, code in enumerate(rows.codes):
+        row = rows.places[place] if len(rows.places) else place
         at = (code >> 2) + SKIPPED - start
         if at < 0:
             continue
