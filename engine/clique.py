@@ -8,7 +8,7 @@ interval.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, ClassVar
 
@@ -30,6 +30,7 @@ lazy from shoal.engine.subspaces import CLIQUE
 MOST_CANDIDATES = 300_000  # of one level
 MOST_UNITS = 100_000  # in clusters
 
+_MOST_REMEMBERED = 1 << 17  # sets of clusters
 _CURE = "raise --density, or give fewer --columns"
 _MOST_MEMBERSHIPS, _MOST_OF_A_ROW = 10_000_000, 50  # both must be passed
 
@@ -44,11 +45,11 @@ class Units(Model):
     items: Array
     owners: Ints  # ascending
 
-    def labelled(self, rows: Slabs) -> Iterator[tuple[Slab, Ints, Ints]]:
+    def labelled(self, rows: Slabs) -> Iterator[tuple[Slab, units.Sets]]:
         """Stretches of rows, each with its `units.members`."""
 
-        def task(slab: Slab, bits: Array, places: Array) -> tuple[Slab, Ints, Ints]:
-            return slab, *units.members(bits, places, self.owners, len(slab))
+        def task(slab: Slab, bits: Array, places: Array) -> tuple[Slab, units.Sets]:
+            return slab, units.members(bits, places, self.owners, len(slab))
 
         return units.scan(rows, self.edges, self.items, task, len(self))
 
@@ -64,17 +65,39 @@ class Units(Model):
 
     def lowest(self, rows: Slabs, parts: Ints) -> Iterator[tuple[Ints, Ints, Floats]]:
         """As `Labelled.pieces`: each row gets the lowest of the parts that it is in."""
-        for slab, own, pairs in self.labelled(rows):
+        for slab, (own, pairs, _) in self.labelled(rows):
             lowest = np.append(np.full(own.max() + 1, 2**62), NOISE)
             np.minimum.at(lowest, pairs[:, 0], parts[pairs[:, 1]])
             yield slab.numbers, lowest[own], _none(slab)
 
 
+@dataclass
+class _Sets:
+    """Numbers the sets of clusters. One that is forgotten gets another number when it returns."""
+
+    pairs: Spool[Ints]
+    count: int = 0
+    known: dict[int, int] = field(default_factory=dict)  # by mark
+
+    def parts(self, found: units.Sets, first_cluster: int) -> Ints:
+        """Those of the rows."""
+        if len(self.known) > _MOST_REMEMBERED:
+            self.known.clear()
+        numbers = np.array([self.known.get(mark, -1) for mark in found.marks.tolist()], np.int64)
+        is_new = numbers < 0
+        numbers[is_new] = new = self.count + np.arange(np.count_nonzero(is_new))
+        self.known.update(zip(found.marks[is_new].tolist(), new.tolist(), strict=True))
+        sets, clusters = found.pairs[is_new[found.pairs[:, 0]]].T
+        self.pairs.extend([np.column_stack([numbers[sets], first_cluster + clusters])])
+        self.count += len(new)
+        return np.append(numbers, NOISE)[found.of_rows]
+
+
 def clique(task: Task, asked: CLIQUE) -> Labels:
     if task.space.features * asked.intervals > MOST_CANDIDATES:
         raise InputError(f"--intervals times the features may be at most {MOST_CANDIDATES:,}")
-    workspace, writer, members = task.workspace, RowWriter(task, (), 1), Spool[Ints](task.workspace)
-    models, sets, clusters, sampled, is_sampled = Models.empty(workspace), 0, 0, 0, False
+    workspace, writer, sets = task.workspace, RowWriter(task, (), 1), _Sets(Spool(task.workspace))
+    models, clusters, sampled, is_sampled = Models.empty(workspace), 0, 0, False
     workspace.progress.stage("Clustering")
     with workspace.lending():
         for group, rows in each_group(task):
@@ -85,12 +108,9 @@ def clique(task: Task, asked: CLIQUE) -> Labels:
                     True,
                 )
             model = _clusters(asked, counted.with_some_weight(), edges, rows.rows)
-            for slab, own, pairs in model.labelled(rows):
-                writer.write(
-                    slab.numbers, code_of(np.where(own < 0, NOISE, sets + own)), _none(slab)
-                )
-                members.extend([pairs + np.array([sets, clusters])])
-                sets += int(own.max()) + 1
+            for slab, found in model.labelled(rows):
+                writer.write(slab.numbers, code_of(sets.parts(found, clusters)), _none(slab))
+            sets.known.clear()
             parts = clusters + np.arange(len(model))
             models.fitted.append(Fitted(group, model, parts, rows.rows, 0, {}))
             clusters, sampled = clusters + len(model), sampled + counted.rows
@@ -100,7 +120,7 @@ def clique(task: Task, asked: CLIQUE) -> Labels:
             "exact": False,
             "sample": {"rows": sampled, "parameters": asked.sampled_parameters},
         }
-    return Labels(writer.finish()[0], clusters, models=models, members=members, facts=facts)
+    return Labels(writer.finish()[0], clusters, models=models, members=sets.pairs, facts=facts)
 
 
 def _none(slab: Slab) -> Floats:

@@ -6,6 +6,7 @@ A stretch of rows has a bitmap for each item, so that a unit's rows are an AND o
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -81,17 +82,25 @@ def weigh(rows: Slabs, edges: Floats, units: Array, scale: float) -> Ints:
     return sum(scan(rows, edges, units, task), np.zeros(len(units), np.int64))
 
 
-def members(bits: Array, places: Array, owners: Ints, rows: int) -> tuple[Ints, Ints]:
-    """A number for each row's set of clusters, or -1 for none; and the (set, cluster) pairs."""
+class Sets(NamedTuple):
+    """The distinct sets of clusters in a stretch of rows."""
+
+    of_rows: Ints  # -1 for none
+    pairs: Ints  # (set, cluster), ascending
+    marks: Ints  # a hash of each
+
+
+def members(bits: Array, places: Array, owners: Ints, rows: int) -> Sets:
     masks, sums = (
         np.zeros((owners.max(initial=-1) + 1, bits.shape[1]), np.int64),
         np.zeros(rows, np.int64),
     )
     _cover(bits, places, owners, np.empty_like(bits[0]), masks, sums)
     inside, sets = np.flatnonzero(sums), np.full(rows, -1)
-    _, firsts, sets[inside] = np.unique(sums[inside], return_index=True, return_inverse=True)
+    marks, firsts, sets[inside] = np.unique(sums[inside], return_index=True, return_inverse=True)
     shifts = (inside[firsts] & 7).astype(np.uint8)
-    return sets, np.argwhere((masks.view(np.uint8)[:, inside[firsts] >> 3] >> shifts & 1).T)
+    pairs = np.argwhere((masks.view(np.uint8)[:, inside[firsts] >> 3] >> shifts & 1).T)
+    return Sets(sets, pairs, marks)
 
 
 def joined(units: Array, intervals: int, most: int, stop: Ints) -> Array | None:

@@ -33,7 +33,7 @@ def test_a_user_is_never_the_victim_of_a_deadlock(pg):
         "CREATE TRIGGER slow BEFORE UPDATE OF c ON t FOR EACH ROW EXECUTE FUNCTION slow()",
     )
     busy = (
-        "SELECT FROM pg_stat_activity WHERE query ~ '^UPDATE.*shoal_cluster|SKIP LOCKED\\) b\\)$'"
+        "SELECT FROM pg_stat_activity WHERE query ~ '^UPDATE.*shoal_cluster|SKIP LOCKED\\) b$'"
     )
     with pg.connect() as user, user.transaction():
         user.execute("UPDATE t SET x = x WHERE id = 2")
@@ -100,3 +100,24 @@ def test_a_process_with_many_open_files(pg):
         assert pg.cluster(where="pg_sleep(0.01) IS NOT NULL").rows == 2
     finally:
         list(map(os.close, files))
+
+
+def test_a_virtual_column_changes_with_no_write(pg):
+    if pg.connection.info.server_version < 180_000:
+        pytest.skip("the server has no virtual columns")
+    pg.table("t", "id int PRIMARY KEY, a float8", enumerate([0, 1, 2]))
+    pg.sql("ALTER TABLE t ADD x float8 GENERATED ALWAYS AS (a) VIRTUAL")
+    result = pg.cluster().watch()
+    assert pg.labels() == [0, 0, 0]
+    pg.sql("ALTER TABLE t ALTER x SET EXPRESSION AS (a * a)")
+    result.refresh()
+    assert pg.labels() == [0, 0, -1]
+
+
+def test_a_role_with_a_short_lock_timeout(pg, server):
+    server.as_superuser(f"ALTER DATABASE {pg.name} SET lock_timeout = 1")
+    pg.points([0, 1, 5])
+    pg.sql("BEGIN", "LOCK t")
+    (release := threading.Timer(0.3, pg.sql, ["COMMIT"])).start()
+    assert pg.cluster().noise == 1
+    release.join()
