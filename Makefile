@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# Tests and benchmarks start Shoal hundreds of times, which needs its bytecode.
+unexport PYTHONDONTWRITEBYTECODE
+
 # The strict editable install links each source file, so it is redone when the list changes.
 SOURCES := $(shell find api engine jobs migrations sql storage -name '*.py' -o -name '*.sql' -o -name '*.html' | sort)
 STAMP := build/installed-$(firstword $(shell echo $(SOURCES) | cat - pyproject.toml | cksum))

@@ -46,6 +46,8 @@ SECTIONS = {
         object_runs.clique,
         width_runs.width,
         width_runs.corners,
+        width_runs.many_models,
+        width_runs.write_column,
         width_runs.real_sets,
         scale_runs.dask,
         scale_runs.dask_stages,

@@ -2,13 +2,14 @@
 
 import json
 import sys
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 import shoal
 from benchmarks import workloads
-from benchmarks.bench import CONTESTANTS, KINDS, print_row, report, size
+from benchmarks.bench import CONTESTANTS, KINDS, print_row, report, size, timed
 from tests.databases import SHOAL
 from tests.measure import run_measured
 
@@ -41,7 +42,6 @@ CORNERS = {
     "numbers as text": ("id, CAST(x AS text) AS x, CAST(y AS text) AS y, z", "id", ""),
     "heavy duplicates": ("id, round(x / 8) AS x, round(y / 8) AS y, 0 * z AS z", "id", ""),
     "10,000 groups": ("id, x, y, z, id % 10000 AS g", "id", "--group-by g"),
-    "--write-column": ("id, x, y, z", "id", "--write-column c"),
 }
 
 
@@ -143,6 +143,46 @@ def _make(db, columns, key):
     types = {"id": "integer PRIMARY KEY" if columns.startswith("id") else "text PRIMARY KEY"}
     listed = ", ".join(f"{name} {types.get(name, '')}" for name in db.columns(f"({select})"))
     db.sql(f"CREATE TABLE odd ({listed})", f"INSERT INTO odd {select}")
+
+
+def many_models(bench):
+    """The peer has the rows in memory, stores nothing, and tries one start."""
+    from sklearn import cluster, mixture
+
+    db, X, groups = bench.database("PostgreSQL"), workloads.trails(10**5), 1000
+    bench.load(db, "base", X)
+    _make(db, f"id, x, y, z, id % {groups} AS g", "id")
+
+    def fit_each(peer):
+        with threadpool_limits(1):  # threads only slow it on so few rows
+            for group in range(groups):
+                peer(12).fit_predict(X[group::groups])
+
+    for method, peer in (("kmeans", cluster.KMeans), ("em", mixture.GaussianMixture)):
+        theirs = timed(partial(fit_each, peer))
+        for more in ("", " --n-init 1"):
+            options = f"--columns x,y,z --group-by g {flags(method)}{more}"
+            ours = bench.first_run(db, "odd", options, 2, f"run {method}")
+            report(f"PostgreSQL, {method}{more}, 1,000 groups of 100", ours, "scikit-learn", theirs)
+    db.sql("DROP TABLE base, odd")
+
+
+def write_column(bench):
+    """Against a plain run, and then one UPDATE from its result."""
+    for db in map(bench.database, KINDS):
+        bench.load(db, "base", workloads.trails(10**6))
+        options = f"--columns x,y,z {flags('kmeans')}"
+        plain = bench.first_run(db, "base", options, 2, "run kmeans")
+        db.sql("ALTER TABLE base ADD c bigint")
+        bench.settle(db)
+        update = timed(partial(db.sql, "UPDATE base SET c = cluster FROM r WHERE r.id = base.id"))
+        theirs = plain._replace(seconds=plain.seconds + update.seconds)
+        db.sql("DROP TABLE base")
+        bench.load(db, "base", workloads.trails(10**6))
+        ours = bench.first_run(db, "base", f"{options} --write-column c", 1, "run kmeans")
+        work = f"{KINDS[not db.is_postgres]}, kmeans, 1M trails, --write-column"
+        report(work, ours, "Shoal, and an `UPDATE`", theirs)
+        db.sql("DROP TABLE base")
 
 
 def real_sets(bench):

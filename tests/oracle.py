@@ -18,13 +18,14 @@ def distances(X, metric="euclidean", p=None):
     if metric == "cosine":
         return distances(X / np.linalg.norm(X, axis=1, keepdims=True)) ** 2 / 2
     p = ORDERS.get(metric, p)
-    totals = np.zeros((len(X), len(X)), np.longdouble if p > 32 else float)
+    totals = np.zeros((len(X), len(X)))
+    unit = distances(X, "chebyshev").clip(1e-300) if 32 < p < np.inf else 1  # or powers overflow
     for column in X.T:
-        gaps = np.abs(column[:, None] - column).astype(totals.dtype)
+        gaps = np.abs(column[:, None] - column) / unit
         totals = np.maximum(totals, gaps) if p == np.inf else totals + gaps**p
     if p == 3:  # in double precision, some systems' cube root of 27 is above 3
         return np.cbrt(totals.astype(np.longdouble)).astype(float)
-    return totals if p == np.inf else totals ** (1 / p)
+    return totals if p == np.inf else unit * totals ** (1 / p)
 
 
 def dbscan(X, eps, min_samples, metric="euclidean", p=None, weights=None, groups=None):

@@ -32,9 +32,7 @@ def test_a_user_is_never_the_victim_of_a_deadlock(pg):
         "$$BEGIN PERFORM pg_sleep(0.45); RETURN NEW; END$$",
         "CREATE TRIGGER slow BEFORE UPDATE OF c ON t FOR EACH ROW EXECUTE FUNCTION slow()",
     )
-    busy = (
-        "SELECT FROM pg_stat_activity WHERE query ~ '^UPDATE.*shoal_cluster|SKIP LOCKED\\) b$'"
-    )
+    busy = "SELECT FROM pg_stat_activity WHERE query ~ '^UPDATE.*shoal_cluster|SKIP LOCKED\\) b$'"
     with pg.connect() as user, user.transaction():
         user.execute("UPDATE t SET x = x WHERE id = 2")
         (run := threading.Thread(target=lambda: pg.cluster(write_column="c"))).start()

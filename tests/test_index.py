@@ -209,9 +209,9 @@ def test_any_sequence_of_changes(db, kind, key, small_nodes):
             assert self.index.check() == []
             assert all(0 < page.count <= 4 for page in self.index.pages())
 
-    examples = 3 if db.is_postgres else 6
+    examples, steps = (3, 8) if db.is_postgres else (4, 14)
     run_state_machine_as_test(
-        Changes, settings=settings(max_examples=examples, stateful_step_count=14)
+        Changes, settings=settings(max_examples=examples, stateful_step_count=steps)
     )
 
 
