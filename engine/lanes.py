@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
@@ -24,6 +24,8 @@ type Lanes = Any  # has no Python value: it exists only inside kernels
 
 NARROW = 8
 WIDE = 32
+STRIP = WIDE if binding.get_host_cpu_features().get("avx512f") else NARROW
+"""So many lanes that four sums of them stay in the registers. No result depends on it."""
 
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
 
@@ -78,8 +80,8 @@ def _lane(_: Any, lanes: Any, index: Any) -> Any:
     return lanes.dtype(lanes, types.intp), lambda _, builder, __, a: builder.extract_element(*a)
 
 
-load_narrow, load_wide = _loader(NARROW), _loader(WIDE)
-zeros_narrow, zeros_wide = _zeros(NARROW), _zeros(WIDE)
+load_narrow, load_strip, load_wide = map(_loader, (NARROW, STRIP, WIDE))
+zeros_narrow, zeros_strip, zeros_wide = map(_zeros, (NARROW, STRIP, WIDE))
 lane = intrinsic(_lane)
 count_bits = _bit_count(lambda builder, bits: builder.ctpop(bits))
 lowest_bit = _bit_count(lambda builder, bits: builder.cttz(bits, cgutils.true_bit))

@@ -16,6 +16,7 @@ from shoal.engine.arrays import Floats, Ints
 from shoal.engine.jit import INLINE_OPTIONS, inline, kernel
 from shoal.engine.lanes import (
     NARROW,
+    STRIP,
     WIDE,
     Lanes,
     aligned,
@@ -24,10 +25,12 @@ from shoal.engine.lanes import (
     if_less,
     least_of,
     load_narrow,
+    load_strip,
     load_wide,
     lowest_bit,
     store,
     store_turned,
+    zeros_strip,
     zeros_wide,
 )
 from shoal.engine.metrics import Euclidean, Mixed, fold, root
@@ -165,23 +168,28 @@ def two_nearest(metric: Measure, tile: Floats, centres: Floats, among: Ints, fou
 
     A tie goes to the first in `among`. Four centres share each load of the tile.
     """
-    far = zeros_wide() + math.inf
-    ranks = zeros_wide() + among[0], far, far
-    for at in range(0, len(among) - 3, 4):
-        a = b = c = d = zeros_wide()
-        i, j, k, m = among[at], among[at + 1], among[at + 2], among[at + 3]
-        for axis in range(centres.shape[1]):
-            values = load_wide(tile, axis * WIDE)
-            a = step(metric, a, values, centres[i, axis], axis)
-            b = step(metric, b, values, centres[j, axis], axis)
-            c = step(metric, c, values, centres[k, axis], axis)
-            d = step(metric, d, values, centres[m, axis], axis)
-        ranks = _ranked(_ranked(_ranked(_ranked(ranks, a, i), b, j), c, k), d, m)
-    for centre in among[len(among) & ~3 :]:
-        ranks = _ranked(ranks, to_point(metric, tile, centres[centre]), centre)
-    store(found, 0, ranks[0])
-    store(found, WIDE, root(metric, ranks[1]))
-    store(found, 2 * WIDE, root(metric, ranks[2]))
+    for lane in range(0, WIDE, STRIP):
+        far = zeros_strip() + math.inf
+        ranks = zeros_strip() + among[0], far, far
+        for at in range(0, len(among) - 3, 4):
+            a = b = c = d = zeros_strip()
+            i, j, k, m = among[at], among[at + 1], among[at + 2], among[at + 3]
+            for axis in range(centres.shape[1]):
+                values = load_strip(tile, axis * WIDE + lane)
+                a = step(metric, a, values, centres[i, axis], axis)
+                b = step(metric, b, values, centres[j, axis], axis)
+                c = step(metric, c, values, centres[k, axis], axis)
+                d = step(metric, d, values, centres[m, axis], axis)
+            ranks = _ranked(_ranked(_ranked(_ranked(ranks, a, i), b, j), c, k), d, m)
+        for centre in among[len(among) & ~3 :]:
+            a = zeros_strip()
+            for axis in range(centres.shape[1]):
+                values = load_strip(tile, axis * WIDE + lane)
+                a = step(metric, a, values, centres[centre, axis], axis)
+            ranks = _ranked(ranks, a, centre)
+        store(found, lane, ranks[0])
+        store(found, WIDE + lane, root(metric, ranks[1]))
+        store(found, 2 * WIDE + lane, root(metric, ranks[2]))
 
 
 @inline
