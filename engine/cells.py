@@ -18,7 +18,7 @@ from shoal.engine.arrays import Floats, Ints, Mask
 from shoal.engine.box_tree import BoxTree
 from shoal.engine.cell_joins import Grid
 from shoal.engine.jit import kernel
-from shoal.engine.lanes import NARROW
+from shoal.engine.lanes import NARROW, prefetch
 from shoal.engine.metrics import GROUP_GAP, Ball
 from shoal.engine.workspace import Workspace
 
@@ -27,6 +27,7 @@ _MOST_CELLS_PER_AXIS = 2**32
 _MARGIN = 2.0**-16  # shrinks cells by more than rounding can misplace a row on such an axis
 _ROW_GRAIN = 1 << 18
 _CELL_GRAIN = 1 << 12
+_AHEAD = 48  # rows that are fetched before their turn
 
 
 class Frame(NamedTuple):
@@ -241,6 +242,7 @@ def _unpack(first: int, last: int, row_bits: int, keys: Ints, order: Ints) -> No
 @kernel
 def _gather(first: int, last: int, points: Floats, order: Ints, skip: int, coords: Floats) -> None:
     for i in range(first, last):
+        prefetch(points, order[min(i + _AHEAD, last - 1)] * points.shape[1])
         row = order[i]
         for axis in range(_MOST_AXES):  # a fixed bound unrolls, and lets the reads overlap
             if axis < len(coords):

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, groupby
+from itertools import accumulate, chain, groupby
 from operator import getitem, itemgetter
 from typing import Any, NamedTuple
 
@@ -166,10 +166,9 @@ class Slabs:
         if not isinstance(slabs := self.kept, Afar):
             return fold(placed(slabs, here, *marks, run=self._run), step, state)
         pairs = []
-        for number, slab in enumerate(slabs.parts):
-            held = slabs.crew.submit(
-                Later(_marking, task, number * self._size, slab, marks[number]), turn=number
-            )
+        starts = accumulate(slabs.sizes, initial=0)
+        for number, (at, slab) in enumerate(zip(starts, slabs.parts, strict=False)):
+            held = slabs.crew.submit(Later(_marking, task, at, slab, marks[number]), turn=number)
             marks[number] = Later(getitem, held, 0)
             pairs.append((slab, Later(getitem, held, 1)))
         return fold(Afar(self.workspace, pairs, slabs.sizes), step, state)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import batched
 from typing import Any
 
 import numpy as np
@@ -190,12 +190,8 @@ class PackedRows(LooseRows):
         return Buckets(*clipped(leaves, extent), sizes, sizes.astype(float), pages)
 
     def _runs(self, rows: int) -> Iterator[list[Rows]]:
-        blocks, count = (
-            iter(self.scan()),
-            1 << max(0, (rows // self.largest_block).bit_length() - 1),
-        )
-        while run := list(islice(blocks, count)):
-            yield run
+        count = 1 << max(0, (rows // self.largest_block).bit_length() - 1)
+        return map(list, batched(self.scan(), count, strict=False))
 
 
 def prepared(
