@@ -24,7 +24,6 @@ lazy from shoal.engine.spaces import space_for
 lazy from shoal.engine.summary import summarise
 lazy from shoal.engine.task import Task
 lazy from shoal.storage import arrays
-lazy from shoal.storage.arrays import check_array, column_names, in_order, matrix, read_array, split
 lazy from shoal.storage.sources import LooseRows
 lazy from shoal.storage.tables import Form
 
@@ -103,7 +102,7 @@ class Estimator(Algorithm):
                     shape = weights.shape
                     raise InputError(f"sample_weight has shape {shape} but X has {len(block)} rows")
                 block.weights = weights if block.weights is None else weights * block.weights
-            check_array(block, space)
+            arrays.check_array(block, space)
             space = space.fitted([block], "none", None)
             source = LooseRows.of_blocks(workspace, space, [block], len(block))
             task = Task(workspace, space, source, getattr(asked, "random_state", None) or 0)
@@ -121,7 +120,9 @@ class Estimator(Algorithm):
             self._space, self._threads, shape = space, asked.n_jobs, getattr(X, "shape", ())
             plain = 1 if space.shelf else space.features + len(self._apart[0])
             self.n_features_in_ = (*shape[1:], plain)[0]
-            self._names: list[str] | None = column_names(X) if earlier is None else self._names
+            self._names: list[str] | None = (
+                arrays.column_names(X) if earlier is None else self._names
+            )
             self._keep(Run(asked, block, labels, codes, ids))
             self._readers: dict[int, Any] = {}
         for warning in labels.warnings:
@@ -165,20 +166,20 @@ class Estimator(Algorithm):
         """Rows for the fitted space, and that with a shelf that has their values too."""
         if not hasattr(self, "_space"):
             raise _not_fitted(f"this {type(self).__name__} is not fitted yet; call fit first")
-        X, space = in_order(X, self._names), self._space
+        X, space = arrays.in_order(X, self._names), self._space
         for width in getattr(X, "shape", ())[1:2]:
             if width != self.n_features_in_:
                 wanted = (
                     f"{type(self).__name__} is expecting {self.n_features_in_} features as input"
                 )
                 raise InputError(f"X has {width} features, but {wanted}")
-        parts = split(X, *self._apart)
+        parts = arrays.split(X, *self._apart)
         if self.metric == "haversine":
-            parts = parts._replace(main=self._as_degrees(matrix(as_floats(parts.main, "X"))))
+            parts = parts._replace(main=self._as_degrees(arrays.matrix(as_floats(parts.main, "X"))))
         with Workspace(threads=self._threads) as workspace:
             if space.shelf is not None:
                 space = replace(space, shelf=Shelf(workspace, space.shelf.size, space.shelf.fill))
-            return read_array(workspace, parts, space, "error"), space
+            return arrays.read_array(workspace, parts, space, "error"), space
 
     def _as_given(self, distances: Floats) -> Floats:
         """In radians, under scikit-learn's haversine."""

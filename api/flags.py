@@ -7,7 +7,6 @@ import click
 
 from shoal.engine.options import options_of
 lazy from shoal import connection
-lazy from shoal.connection import Connection
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 dask = click.option(
@@ -51,5 +50,5 @@ def declared(*declarations: type, only: Collection[str] | None = None) -> Callab
     return decorate
 
 
-def connect(db: str, store: str | None, catalog_schema: str | None) -> Connection:
+def connect(db: str, store: str | None, catalog_schema: str | None) -> connection.Connection:
     return connection.connect(db, store=store, catalog_schema=catalog_schema)

@@ -26,10 +26,10 @@ from shoal.jobs.sample import Sample
 from shoal.storage.catalog import Entry
 from shoal.storage.layout import view_names
 from shoal.storage.model_table import read_model
+from shoal.storage.names import quote
 from shoal.storage.sources import LooseRows
 lazy from shoal.engine.k_distances import KDistances
 lazy from shoal.jobs import indexes
-lazy from shoal.storage.names import quote
 
 _BARS = 900
 _BRANCHES = 60

@@ -168,9 +168,9 @@ class Database(ABC):
     def _briefly[Result](self, action: Callable[[], Result]) -> Result:
         """Do something, or undo it and fail if it has to wait for a lock for long."""
 
-    def claim_rows(self, table: Name, joined: str | None, where: str, count: int) -> None:
-        """Within `patiently`, lock the rows about to change, of which there were just `count`."""
-        return
+    def claim_rows(self, table: Name, joined: str | None, where: str) -> bool:
+        """Within `patiently`, lock the rows that are about to change. False if it saw none."""
+        return True
 
     def _end_streams(self) -> None:
         """Those that would hold up the next statement."""

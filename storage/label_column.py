@@ -128,27 +128,25 @@ class LabelColumn:
     ) -> int:  # fmt: skip
         """A row that the result lacks gets NULL. Between tries, it holds no row's lock."""
         table, matches = self.selection.table.name, self._same_key(source)
-        differs = f"{self._column} {source.differs} shoal_cluster"
+        differs = f"{matches} AND {self._column} {source.differs} shoal_cluster"
         lacks = (
             f"{self._column} IS NOT NULL AND NOT EXISTS (SELECT 1 FROM {labels} WHERE {matches})"
         )
 
-        def write(count: int, value: str, joined: str | None, where: str) -> int:
-            if not count:
+        def write(value: str, joined: str | None, where: str) -> int:
+            if not source.claim_rows(table, joined, where):
                 return 0
-            source.claim_rows(table, joined, where, count)
             rows = f"FROM {joined} " * bool(joined) + f"WHERE {where}"
             return source.change(f"UPDATE {table.sql} SET {quote(self.name)} = {value} {rows}")
 
-        def write_some(some: str) -> int:
-            ((stale, known),) = source.run(
-                f"SELECT count(*), count(shoal_key0) FROM {table.sql} LEFT JOIN {labels} "
-                f"ON {matches} WHERE {some} AND {differs}"
+        def write_all() -> int:
+            return sum(
+                write("NULL", None, f"{some} AND {lacks}")  # first, while few rows have a label
+                + write("shoal_cluster", labels, f"{some} AND {differs}")
+                for some in only
             )
-            changed = write(known, "shoal_cluster", labels, f"{some} AND {matches} AND {differs}")
-            return changed + write(stale - known, "NULL", None, f"{some} AND {lacks}")
 
-        return source.patiently(lambda: sum(map(write_some, only)), patience)
+        return source.patiently(write_all, patience)
 
     def _from_view(self, view: Name) -> str:
         key = [column.name for column in self.selection.key]

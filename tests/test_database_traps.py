@@ -36,7 +36,7 @@ def test_a_user_is_never_the_victim_of_a_deadlock(pg):
     with pg.connect() as user, user.transaction():
         user.execute("UPDATE t SET x = x WHERE id = 2")
         (run := threading.Thread(target=lambda: pg.cluster(write_column="c"))).start()
-        while not pg.sql(busy):
+        while not pg.sql(busy) and run.is_alive():
             time.sleep(0.005)
         user.execute("UPDATE t SET x = x WHERE id = 0")
     run.join()

@@ -24,9 +24,7 @@ EMPTY = -1  # a target that is neither a page (0 or more) nor a node (see `child
 
 _PATCH_BYTES = 4 << 20
 
-type Sink = Callable[
-    [Floats, Ints], Ints
-]  # writes runs of a matrix's rows as pages; gives their ids
+type Sink = Callable[[Floats, Ints], Ints]  # writes runs of a matrix's rows as pages, by id
 
 
 class Shape(NamedTuple):

@@ -114,13 +114,14 @@ class PostgresDatabase(Database):
         for rows in list(self._streams):
             rows.close()
 
-    def claim_rows(self, table: Name, joined: str | None, where: str, count: int) -> None:
+    def claim_rows(self, table: Name, joined: str | None, where: str) -> bool:
         """It never waits for a lock, or a user who waits for it could be a deadlock's victim."""
         rows = f"SELECT FROM {table.sql}{f', {joined}' if joined else ''} WHERE {where}"
         free = f"{rows} FOR NO KEY UPDATE OF {quote(table.name)} SKIP LOCKED"
-        for wanted in (count, *[f"(SELECT count(*) FROM ({rows}) a)"] * 3):
-            if self.run(f"SELECT {wanted} = count(*) FROM ({free}) b") == [(True,)]:
-                return
+        ((count,),) = self.run(counting := f"SELECT count(*) FROM ({rows}) a")
+        for wanted in (count, counting, counting, counting):  # others may change the count
+            if not count or self.run(f"SELECT ({wanted}) = count(*) FROM ({free}) b") == [(True,)]:
+                return bool(count)
             time.sleep(0.05)
         raise errors.LockNotAvailable
 
