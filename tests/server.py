@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,6 +14,8 @@ import psycopg
 from pytest_postgresql.executors.proc import PostgreSQLExecutor
 
 PASSWORD = "s3cret-pw"
+
+_STARTING = 1  # the status of pg_isready
 
 
 class Server:
@@ -54,6 +57,9 @@ def running_server(options=""):
         )  # fmt: skip
         with executor:
             server = Server(port, pg_ctl.resolve().parent, control)
+            at = ["--quiet", "--host=127.0.0.1", f"--port={port}", "--username=postgres"]
+            while subprocess.run([server.programs / "pg_isready", *at]).returncode == _STARTING:
+                time.sleep(0.05)  # the executor waits only for the port
             for role in ("analyst", "guest"):
                 server.as_superuser(f"CREATE ROLE {role} LOGIN PASSWORD '{PASSWORD}'")
             yield server
