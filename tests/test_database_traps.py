@@ -119,3 +119,12 @@ def test_a_role_with_a_short_lock_timeout(pg, server):
     (release := threading.Timer(0.3, pg.sql, ["COMMIT"])).start()
     assert pg.cluster().noise == 1
     release.join()
+
+
+def test_a_table_that_is_renamed_between_two_lookups(pg):
+    pg.points([0])
+    with address_of(pg.url).open() as source:
+        table = source.table("t")
+        pg.sql("ALTER TABLE t RENAME TO gone")
+        with pytest.raises(shoal.ShoalError, match="t was dropped or renamed meanwhile"):
+            source.column_mark(table, table.columns[0])

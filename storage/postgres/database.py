@@ -355,15 +355,16 @@ class PostgresDatabase(Database):
         return nullcontext()  # the server refuses by itself
 
     def column_mark(self, table: Table, column: Column) -> str | None:
-        mark: str | None = self.query(
-            "column_facts", oid=self._oid(table.name), column=column.name
-        )[0][3]
+        mark: str | None = self._column_facts(table, column.name)[3]
         return mark
 
+    def _column_facts(self, table: Table, name: str) -> Row:
+        for facts in self.query("column_facts", oid=self._oid(table.name), column=name):
+            return facts
+        raise ShoalError(f"{table.name} was dropped or renamed meanwhile; try again")
+
     def check_fillable(self, table: Table, name: str) -> None:
-        ((owns, may_update, is_free, _),) = self.query(
-            "column_facts", oid=self._oid(table.name), column=name
-        )
+        owns, may_update, is_free, _ = self._column_facts(table, name)
         if self.query("session_facts")[0][3] or not (owns if may_update is None else may_update):
             verb = "add" if may_update is None else "update"
             raise InputError(f"permission denied: cannot {verb} column {name!r} of {table.name}")
