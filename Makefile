@@ -14,7 +14,7 @@ demo: $(STAMP)-demo
 	$(BIN)/shoal demo
 
 test: check postgres
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(if $(ALL),--all)
 
 check: $(STAMP)-test
 	$(BIN)/ruff check .

@@ -25,6 +25,21 @@ settings.load_profile("seeded")
 _NUMBERS = itertools.count()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="Run every case of the thinned tests.")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Of a test that is marked `thinned(step)`, one case in every `step` is run."""
+    kept = []
+    for _, cases in itertools.groupby(items, lambda item: item.originalname):
+        cases = list(cases)
+        mark = cases[0].get_closest_marker("thinned")
+        kept += cases if mark is None or config.getoption("all") else cases[:: mark.args[0]]
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    items[:] = kept
+
+
 @pytest.fixture(scope="session")
 def server():
     with running_server() as running:

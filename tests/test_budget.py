@@ -44,6 +44,7 @@ def test_a_count_that_needs_every_tile(db):
     assert db.sql("SELECT size, core_rows, locations FROM r_clusters") == [(150_001, 75_000, 3)]
 
 
+@pytest.mark.thinned(2)
 def test_millions_of_rows_in_a_million_clusters_and_groups(db):
     pairs = 600_000 if db.is_postgres else 1_200_000
     fill(db, 2 * pairs, "i % 2 AS x, i * 0.0 AS y, i / 2 * 7919 % 1200007 AS g")
@@ -68,6 +69,7 @@ def test_wide_values(db):
 
 
 @pytest.mark.parametrize("kind", ["rtree", "gridfile", "metric"])
+@pytest.mark.thinned(3)
 def test_building_an_index_and_clustering_from_it(db, kind):
     rows = 3_000_000 if kind == ("rtree" if db.is_postgres else "gridfile") else 500_000
     fill(db, rows, "i * 7919 % 2000 AS x, i / 2000 AS y")

@@ -102,6 +102,7 @@ def test_equals_brute_force(metric, p, seed, axes, page, memory, threads, flags)
 
 @pytest.mark.parametrize("axes", [1, 2, 3, 6, 300])
 @pytest.mark.parametrize("m", [4, 150])
+@pytest.mark.thinned(3)
 def test_larger_arrays_equal_brute_force(axes, m):
     X = oracle.clumps(np.random.default_rng(axes), 2500 if axes < 300 else 1800, axes)
     apart = np.sort(oracle.distances(X), axis=1)

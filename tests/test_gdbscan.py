@@ -281,6 +281,7 @@ def test_own_predicates(lite):
         {"columns": "x", "eps": 0, "within": "c=0.01", "same": "k"},
     ],
 )
+@pytest.mark.thinned(3)
 def test_a_watch_equals_a_full_run(db, options):
     rng, ids = np.random.default_rng(2), itertools.count()
 

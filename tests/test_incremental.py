@@ -142,6 +142,7 @@ def test_any_sequence_of_changes(db):
 
 @pytest.mark.usefixtures("tiny_pages")
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.thinned(5)
 def test_every_option(db, shape):
     twins = Twins(db, np.random.default_rng(1), SHAPES[shape], 20 if shape == "line" else 150)
     for step in range(8):

@@ -57,6 +57,7 @@ def assert_answers(index, keys, X, queries, eps, metric="euclidean", p=None):
 
 @pytest.mark.parametrize("pool_bytes", [0, 2000, 1 << 20])
 @pytest.mark.parametrize("axes", [1, 2, 5, 40])
+@pytest.mark.thinned(5)
 def test_queries_equal_brute_force(db, kind, small_nodes, pool_bytes, axes):
     rng = np.random.default_rng(axes)
     X = np.round(oracle.clumps(rng, 700, axes) * 4)
@@ -154,6 +155,7 @@ def test_a_sample_of_the_globe_is_in_degrees(lite):
 
 
 @pytest.mark.parametrize("key", ["integer", "text"])
+@pytest.mark.thinned(2)
 def test_any_sequence_of_changes(db, kind, key, small_nodes):
     spots = st.tuples(st.integers(0, 2**32), st.integers(1, 120), st.sampled_from([0, 1, 30, 1e6]))
     named = (lambda i: i * 7919 - 5000) if key == "integer" else "k{}".format
@@ -263,6 +265,7 @@ DAMAGE = {
 
 @pytest.mark.parametrize("page_kind", [0, 1, 2], ids=["rows", "directory", "locator"])
 @pytest.mark.parametrize("problem", DAMAGE)
+@pytest.mark.thinned(5)
 def test_damage_is_found_and_never_gives_a_wrong_answer(db, kind, problem, page_kind, caplog):
     X = oracle.clumps(np.random.default_rng(6), 200, 2)
     db.points(X)
@@ -304,6 +307,7 @@ def test_an_old_copy_of_a_page(db):
 
 @pytest.mark.parametrize("key", ["integer", "text"])
 @pytest.mark.parametrize("tiled", [False, True])
+@pytest.mark.thinned(5)
 def test_a_run_from_an_index_equals_one_from_the_table(
     db, kind, key, tiled, small_pages, monkeypatch
 ):
