@@ -46,15 +46,14 @@ def test_a_count_that_needs_every_tile(db):
 
 @pytest.mark.thinned(2)
 def test_millions_of_rows_in_a_million_clusters_and_groups(db):
-    pairs = 600_000 if db.is_postgres else 1_200_000
-    fill(db, 2 * pairs, "i % 2 AS x, i * 0.0 AS y, i / 2 * 7919 % 1200007 AS g")
+    fill(db, 2_400_000, "i % 2 AS x, i * 0.0 AS y, i / 2 * 7919 % 1200007 AS g")
     assert (
         run(db, "--columns", "x,y", "--group-by", "g", "--eps", 1, "--min-samples", 2)["clusters"]
-        == pairs
+        == 1_200_000
     )
     db.sql("DELETE FROM t WHERE id < 10")
     kept = db.sql("SELECT id, cluster FROM r WHERE id BETWEEN 10 AND 99 ORDER BY id")
-    assert measured(db, "refresh", "r")["clusters"] == pairs - 5
+    assert measured(db, "refresh", "r")["clusters"] == 1_199_995
     assert db.sql("SELECT id, cluster FROM r WHERE id < 100 ORDER BY id") == kept
 
 
@@ -71,7 +70,7 @@ def test_wide_values(db):
 @pytest.mark.parametrize("kind", ["rtree", "gridfile", "metric"])
 @pytest.mark.thinned(3)
 def test_building_an_index_and_clustering_from_it(db, kind):
-    rows = 3_000_000 if kind == ("rtree" if db.is_postgres else "gridfile") else 500_000
+    rows = 500_000 if kind == "metric" else 3_000_000
     fill(db, rows, "i * 7919 % 2000 AS x, i / 2000 AS y")
     made = measured(db, "index create", "t", "--columns", "x,y", "--key", "id", "--kind", kind)
     facts = run(db, "--columns", "x,y", "--eps", "1", "--min-samples", "3")

@@ -64,7 +64,6 @@ def test_a_cancelled_run_changes_nothing(db, stage, is_first):
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
-@pytest.mark.thinned(5)
 def test_a_run_killed_while_it_writes_leaves_the_old_result(db, tmp_path, how):
     fill(db, 1_500_000, "i AS x")
     db.cluster(key="id", where="id < 3")
