@@ -11,7 +11,11 @@ from tests import faults
 from tests.databases import Db
 from tests.server import PASSWORD, running_server
 
-OTHERS = "FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
+# An autovacuum worker is in the database too, and an ordinary role may not end it.
+OTHERS = (
+    "FROM pg_stat_activity WHERE datname = current_database() "
+    "AND usename = current_user AND pid <> pg_backend_pid()"
+)
 
 
 def moments(count):
