@@ -14,7 +14,7 @@ demo: $(STAMP)-demo
 	$(BIN)/shoal demo
 
 test: check postgres
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(if $(ALL),--all)
+	SHOAL_TEST_ALL=$(ALL) $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 check: $(STAMP)-test
 	$(BIN)/ruff check .
@@ -38,6 +38,6 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 $(STAMP)-%: $(BIN)/pip
-	$(BIN)/pip install --quiet -e '.[$*]' --config-settings editable_mode=strict
+	$(BIN)/pip install --quiet --no-compile -e '.[$*]' --config-settings editable_mode=strict
 	rm -f $(filter-out $(STAMP)-%,$(wildcard build/installed-*))
 	touch $@

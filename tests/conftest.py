@@ -1,3 +1,4 @@
+import gc
 import itertools
 import json
 import os
@@ -10,6 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from shoal import cli
 from shoal.storage.paging import PageLimits
+from tests import effort
 from tests.databases import Db
 from tests.server import running_server
 
@@ -25,19 +27,16 @@ settings.load_profile("seeded")
 _NUMBERS = itertools.count()
 
 
-def pytest_addoption(parser):
-    parser.addoption("--all", action="store_true", help="Run every case of the thinned tests.")
-
-
 def pytest_collection_modifyitems(config, items):
-    """Of a test that is marked `thinned(step)`, one case in every `step` is run."""
-    kept = []
-    for _, cases in itertools.groupby(items, lambda item: item.originalname):
-        cases = list(cases)
-        mark = cases[0].get_closest_marker("thinned")
-        kept += cases if mark is None or config.getoption("all") else cases[:: mark.args[0]]
+    tests = itertools.groupby(items, lambda item: (item.path, item.originalname))
+    kept = [case for _, cases in tests for case in effort.chosen(list(cases))]
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
     items[:] = kept
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the imported modules are many objects, and no garbage
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,7 @@ from fractions import Fraction
 
 import numpy as np
 from scipy.sparse.csgraph import connected_components
+from scipy.spatial.distance import cdist
 
 EARTH_RADIUS = 6_371_008.8
 ORDERS = {"euclidean": 2, "manhattan": 1, "chebyshev": np.inf}
@@ -18,14 +19,15 @@ def distances(X, metric="euclidean", p=None):
     if metric == "cosine":
         return distances(X / np.linalg.norm(X, axis=1, keepdims=True)) ** 2 / 2
     p = ORDERS.get(metric, p)
+    if p in ORDERS.values():
+        return cdist(X, X, "minkowski", p=p)
     totals = np.zeros((len(X), len(X)))
-    unit = distances(X, "chebyshev").clip(1e-300) if 32 < p < np.inf else 1  # or powers overflow
+    unit = distances(X, "chebyshev").clip(1e-300) if p > 32 else 1  # or powers overflow
     for column in X.T:
-        gaps = np.abs(column[:, None] - column) / unit
-        totals = np.maximum(totals, gaps) if p == np.inf else totals + gaps**p
+        totals += (np.abs(column[:, None] - column) / unit) ** p
     if p == 3:  # in double precision, some systems' cube root of 27 is above 3
         return np.cbrt(totals.astype(np.longdouble)).astype(float)
-    return totals if p == np.inf else unit * totals ** (1 / p)
+    return unit * totals ** (1 / p)
 
 
 def dbscan(X, eps, min_samples, metric="euclidean", p=None, weights=None, groups=None):

@@ -44,7 +44,7 @@ def test_a_count_that_needs_every_tile(db):
     assert db.sql("SELECT size, core_rows, locations FROM r_clusters") == [(150_001, 75_000, 3)]
 
 
-@pytest.mark.thinned(2)
+@pytest.mark.thinned("postgres")
 def test_millions_of_rows_in_a_million_clusters_and_groups(db):
     fill(db, 2_400_000, "i % 2 AS x, i * 0.0 AS y, i / 2 * 7919 % 1200007 AS g")
     assert (
@@ -57,6 +57,7 @@ def test_millions_of_rows_in_a_million_clusters_and_groups(db):
     assert db.sql("SELECT id, cluster FROM r WHERE id < 100 ORDER BY id") == kept
 
 
+@pytest.mark.thinned("sqlite")
 def test_wide_values(db):
     filler = "repeat('n', 100000)" if db.is_postgres else "printf('%.100000c', 'n')"
     fill(db, 4000, f"i AS x, {filler} AS note")
@@ -68,7 +69,7 @@ def test_wide_values(db):
 
 
 @pytest.mark.parametrize("kind", ["rtree", "gridfile", "metric"])
-@pytest.mark.thinned(3)
+@pytest.mark.thinned("sqlite-rtree")
 def test_building_an_index_and_clustering_from_it(db, kind):
     rows = 500_000 if kind == "metric" else 3_000_000
     fill(db, rows, "i * 7919 % 2000 AS x, i / 2000 AS y")
@@ -88,6 +89,7 @@ def test_a_sample_and_grid_clustering(lite):
     "options",
     ["kmeans", "em --probabilities --where id<200000 -k 60 --max-iter 1", "kmodes", "birch"],
 )
+@pytest.mark.thinned("kmeans", "birch")
 def test_methods_of_k_clusters(lite, options):
     fill(lite, 2_000_000, "i % 5 * 10 + i % 7 * 0.1 AS x, i % 3 AS y, i % 11 AS z")
     method, *rest = options.split()

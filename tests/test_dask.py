@@ -63,6 +63,7 @@ def contents(db, *names):
 
 
 @pytest.mark.parametrize("run", RUNS)
+@pytest.mark.thinned("dbscan with all", "kmeans", "em", "kmodes", "birch")
 def test_results_equal_those_of_one_machine(pg, cluster, command, run):
     algorithm, options = RUNS[run].split(" ", 1)
     facts = []
@@ -80,6 +81,7 @@ def test_results_equal_those_of_one_machine(pg, cluster, command, run):
 
 @pytest.mark.parametrize("algorithm", ["birch", "kmeans"])
 @pytest.mark.parametrize("groups", [None, "g"])
+@pytest.mark.thinned
 def test_refreshes_go_on_from_the_last_model(pg, cluster, algorithm, groups):
     db, options = shoal.connect(pg.url), {"columns": "x,y", "n_clusters": 4, "group_by": groups}
     one, many = (db.cluster("t", algorithm, name=name, **options) for name in ("one", "many"))
@@ -91,6 +93,7 @@ def test_refreshes_go_on_from_the_last_model(pg, cluster, algorithm, groups):
 
 
 @pytest.mark.parametrize("kind", ["rtree", "gridfile", "metric"])
+@pytest.mark.thinned("rtree")
 def test_indexes_are_the_same(pg, cluster, kind):
     pg.sql(
         "CREATE TABLE wide AS SELECT id, u, CASE WHEN y > 0 THEN "

@@ -97,6 +97,7 @@ def test_dbscan_on_arrays(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.thinned
 def test_dbscan_on_tables_in_pages(db, kind, small_pages):
     X, _, apart, eps = case(kind)
     options, ids = as_table(db, kind, X), np.arange(len(apart))
@@ -151,7 +152,7 @@ def test_medoids(kind, method):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.thinned(5)
+@pytest.mark.thinned
 def test_stored_models_predict_cut_and_refresh(db, kind, small_pages):
     X, _, _, eps = case(kind, 120)
     options, connection = as_table(db, kind, X), shoal.connect(db.url)
@@ -319,6 +320,7 @@ def test_suggest_on_text(lite, command):
 
 @pytest.mark.parametrize("kind", ["hamming", "gower", "jaccard", "documents"])
 @pytest.mark.parametrize("page", [None, 40])
+@pytest.mark.thinned
 def test_hierarchies_are_the_same_through_an_index(lite, kind, page, small_pages, monkeypatch):
     """With groups, weights, duplicates, and rows that share nothing with any other."""
     X, _, _, eps = case(kind)

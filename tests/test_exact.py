@@ -18,6 +18,7 @@ from shoal.engine.task import Task
 from shoal.engine.workspace import Workspace
 from shoal.storage.paging import PageLimits, scratch_pages
 from tests import oracle
+from tests.effort import repeats
 
 METRICS = [
     ("euclidean", None), ("manhattan", None), ("chebyshev", None), ("minkowski", 3),
@@ -64,7 +65,7 @@ def problem(rng, metric, p, axes, on_lattice):
 
 
 @pytest.mark.parametrize(("metric", "p"), METRICS)
-@settings(max_examples=60)
+@settings(max_examples=repeats(60))
 @given(
     seed=st.integers(0, 2**32),
     axes=st.sampled_from([1, 2, 2, 3, 3, 4, 8, 40]),
@@ -102,7 +103,7 @@ def test_equals_brute_force(metric, p, seed, axes, page, memory, threads, flags)
 
 @pytest.mark.parametrize("axes", [1, 2, 3, 6, 300])
 @pytest.mark.parametrize("m", [4, 150])
-@pytest.mark.thinned(3)
+@pytest.mark.thinned
 def test_larger_arrays_equal_brute_force(axes, m):
     X = oracle.clumps(np.random.default_rng(axes), 2500 if axes < 300 else 1800, axes)
     apart = np.sort(oracle.distances(X), axis=1)
@@ -147,6 +148,7 @@ def test_cosine_keeps_exact_ties():
 
 
 @pytest.mark.parametrize(("metric", "p"), METRICS)
+@pytest.mark.thinned
 def test_tables_equal_brute_force(db, small_pages, metric, p):
     rng = np.random.default_rng(5)
     X, eps = problem(rng, metric, p, 3, on_lattice=True)

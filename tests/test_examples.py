@@ -18,6 +18,7 @@ FOLDER = Path(__file__).parents[1] / "examples"
 
 @pytest.mark.parametrize("is_real", [False, True])
 @pytest.mark.parametrize("name", sorted(path.stem for path in FOLDER.glob("*.py")))
+@pytest.mark.thinned
 def test_an_example(name, is_real, request, tmp_path, monkeypatch, capsys):
     table, expected = EXAMPLES[name]
     arguments = [str(request.getfixturevalue("data") / table)] if is_real else []

@@ -9,6 +9,7 @@ import pytest
 import shoal
 from tests import faults
 from tests.databases import Db
+from tests.effort import repeats
 from tests.server import PASSWORD, running_server
 
 # An autovacuum worker is in the database too, and an ordinary role may not end it.
@@ -31,7 +32,7 @@ def check_clear_end(process):
 
 def test_sigkill(db):
     relations = faults.prepare(db)
-    for moment in moments(4):
+    for moment in moments(repeats(4)):
         with faults.working(db):
             time.sleep(moment)
         faults.check_recovery(db, relations)
@@ -39,7 +40,7 @@ def test_sigkill(db):
 
 def test_dropped_connections(pg):
     relations = faults.prepare(pg)
-    for moment in moments(4):
+    for moment in moments(repeats(4)):
         with faults.working(pg) as process:
             time.sleep(moment)
             pg.sql(f"SELECT pg_terminate_backend(pid) {OTHERS}")
@@ -75,9 +76,10 @@ def test_a_locked_sqlite_file_is_waited_for(lite):
 
 
 @pytest.mark.parametrize("what", ["COLUMN x TO y", "TO gone"])
+@pytest.mark.thinned
 def test_the_source_is_altered(db, what):
     relations = faults.prepare(db)
-    for moment in moments(2):
+    for moment in moments(repeats(2)):
         with faults.working(db) as process:
             time.sleep(moment)
             db.sql(f"ALTER TABLE t RENAME {what}")

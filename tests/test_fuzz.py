@@ -22,6 +22,7 @@ from shoal.storage.numbers import NumberReader
 from shoal.storage.objects import reader_for
 from shoal.storage.page_format import DamagedPage, decode_pages, decode_rows, encode_rows
 from shoal.storage.tables import Form
+from tests.effort import repeats
 
 SHAPE = shapely.MultiPolygon([shapely.Point(179, 1).buffer(2, 1), shapely.box(0, 0, 1, 1)])
 VALUES = [
@@ -45,7 +46,7 @@ def damaged(draw, seeds):
     return value
 
 
-@settings(max_examples=400)
+@settings(max_examples=repeats(400))
 @given(damaged([encode_rows(Rows(np.eye(3), np.arange(3), w)) for w in (None, np.ones(3))]))
 def test_pages(body):
     """As if the checksum had let it through."""
@@ -60,7 +61,7 @@ def test_pages(body):
 @pytest.mark.parametrize(
     "kind", ["numbers", "categories", "jaccard", "documents", "shapes", "globe"]
 )
-@settings(max_examples=300)
+@settings(max_examples=repeats(300))
 @given(
     st.lists(
         damaged(VALUES)
@@ -80,7 +81,7 @@ def test_values(kind, values):
         assert len(reader.read(values)) == len(values)
 
 
-@settings(max_examples=1500)
+@settings(max_examples=repeats(1500))
 @given(
     st.data(),
     st.sampled_from(list(ALGORITHMS)),
@@ -96,7 +97,7 @@ def test_options(data, algorithm, value):
         assert Job.of("t", algorithm, job.options).options == job.options
 
 
-@settings(max_examples=300)
+@settings(max_examples=repeats(300))
 @given(damaged(["*/5 3 1-9 * MON", "@daily", 'a."B ""c"', "Europe/Paris"]))
 def test_schedules_and_names(text):
     for cron, zone in ((text, "UTC"), ("0 3 * * *", text)):

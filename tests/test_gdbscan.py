@@ -51,6 +51,7 @@ def test_extent_not_centroid(db):
 @pytest.mark.parametrize(
     "near", [{"eps": 1}, {"eps": 0.3}, {"predicate": "intersects"}, {"predicate": "touches"}]
 )
+@pytest.mark.thinned
 def test_shapes_agree_with_brute_force(db, small_pages, near):
     shapes = mixed(np.random.default_rng(0), 400)
     store(db, shapes)
@@ -281,7 +282,7 @@ def test_own_predicates(lite):
         {"columns": "x", "eps": 0, "within": "c=0.01", "same": "k"},
     ],
 )
-@pytest.mark.thinned(3)
+@pytest.mark.thinned
 def test_a_watch_equals_a_full_run(db, options):
     rng, ids = np.random.default_rng(2), itertools.count()
 

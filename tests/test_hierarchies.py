@@ -38,6 +38,7 @@ def same_clusters(db, one, other):
 
 
 @pytest.mark.parametrize("method", CUTS)
+@pytest.mark.thinned
 def test_a_cut_needs_no_source_and_equals_a_run(db, command, method):
     rows = [
         (f"k{i * 7 % 900}", x, y, "ab"[i % 2], 1 + i % 3)
@@ -77,6 +78,7 @@ def test_a_cut_needs_no_source_and_equals_a_run(db, command, method):
 
 
 @pytest.mark.parametrize("method", ["optics", "hdbscan", "linkage", "grid"])
+@pytest.mark.thinned
 def test_from_an_index_or_a_sample_and_into_a_column(db, command, method):
     db.points([(None, 0), *X.tolist()])
     run = f"run {method} DB t --columns x,y --json " + "--linkage single" * (method == "linkage")
@@ -96,6 +98,7 @@ def test_from_an_index_or_a_sample_and_into_a_column(db, command, method):
 @pytest.mark.parametrize(
     "method", ["optics", "hdbscan", "linkage --linkage single", "linkage", "cure", "dbscan"]
 )
+@pytest.mark.thinned
 def test_no_rows_one_row_and_the_globe(db, command, method):
     db.table("t", "id integer PRIMARY KEY, x float8, y float8")
     assert command(f"run {method} DB t --lon x --lat y --name r --json", db).json["rows"] == 0
@@ -183,6 +186,7 @@ def test_single_link_needs_no_matrix(lite):
 
 
 @pytest.mark.parametrize("method", ["optics", "hdbscan"])
+@pytest.mark.thinned("hdbscan")
 def test_inside_the_budget(lite, method):
     lite.points(towns(400_000))
     facts = measured(

@@ -40,6 +40,7 @@ def test_ids_survive_and_retired_ones_never_return(db):
 
 
 @pytest.mark.parametrize("spills", [False, True])
+@pytest.mark.thinned
 def test_pairing_is_greedy_by_shared_keys(db, request, spills):
     if spills:
         request.getfixturevalue("no_memory")
@@ -116,6 +117,7 @@ def test_ids_survive_a_change_of_the_keys_type(db):
 
 
 @pytest.mark.parametrize("scale", ["standard", "robust"])
+@pytest.mark.thinned("robust")
 def test_nothing_but_the_rows_decides_the_result(pg, lite, request, scale):
     rng = np.random.default_rng(3)
     X = np.round(oracle.clumps(rng, 900, 2), 1)

@@ -11,6 +11,7 @@ from shoal.storage.live import build, editor
 from shoal.storage.live.ledger import Cargo, Ledger
 from shoal.storage.live.region import Region
 from tests import oracle
+from tests.effort import repeats
 from tests.test_worker import own
 
 SHAPES = {
@@ -136,13 +137,14 @@ def test_any_sequence_of_changes(db):
             modes.extend(self.twins.modes)
             self.twins.end()
 
-    run_state_machine_as_test(Table, settings=settings(max_examples=4, stateful_step_count=10))
+    effort = settings(max_examples=repeats(4), stateful_step_count=10)
+    run_state_machine_as_test(Table, settings=effort)
     assert modes.count("incremental") > len(modes) / 2
 
 
 @pytest.mark.usefixtures("tiny_pages")
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.thinned(5)
+@pytest.mark.thinned
 def test_every_option(db, shape):
     twins = Twins(db, np.random.default_rng(1), SHAPES[shape], 20 if shape == "line" else 150)
     for step in range(8):

@@ -10,6 +10,7 @@ import shoal
 from shoal.storage.index import directory, gridfile, metric, search
 from tests import oracle
 from tests.databases import feature_names
+from tests.effort import repeats
 
 KINDS = ["rtree", "gridfile", "metric"]
 
@@ -57,7 +58,7 @@ def assert_answers(index, keys, X, queries, eps, metric="euclidean", p=None):
 
 @pytest.mark.parametrize("pool_bytes", [0, 2000, 1 << 20])
 @pytest.mark.parametrize("axes", [1, 2, 5, 40])
-@pytest.mark.thinned(5)
+@pytest.mark.thinned
 def test_queries_equal_brute_force(db, kind, small_nodes, pool_bytes, axes):
     rng = np.random.default_rng(axes)
     X = np.round(oracle.clumps(rng, 700, axes) * 4)
@@ -155,7 +156,7 @@ def test_a_sample_of_the_globe_is_in_degrees(lite):
 
 
 @pytest.mark.parametrize("key", ["integer", "text"])
-@pytest.mark.thinned(2)
+@pytest.mark.thinned
 def test_any_sequence_of_changes(db, kind, key, small_nodes):
     spots = st.tuples(st.integers(0, 2**32), st.integers(1, 120), st.sampled_from([0, 1, 30, 1e6]))
     named = (lambda i: i * 7919 - 5000) if key == "integer" else "k{}".format
@@ -211,7 +212,7 @@ def test_any_sequence_of_changes(db, kind, key, small_nodes):
             assert self.index.check() == []
             assert all(0 < page.count <= 4 for page in self.index.pages())
 
-    examples, steps = (3, 8) if db.is_postgres else (4, 14)
+    examples, steps = repeats(6), 8 if db.is_postgres else 14
     run_state_machine_as_test(
         Changes, settings=settings(max_examples=examples, stateful_step_count=steps)
     )
@@ -265,7 +266,7 @@ DAMAGE = {
 
 @pytest.mark.parametrize("page_kind", [0, 1, 2], ids=["rows", "directory", "locator"])
 @pytest.mark.parametrize("problem", DAMAGE)
-@pytest.mark.thinned(5)
+@pytest.mark.thinned
 def test_damage_is_found_and_never_gives_a_wrong_answer(db, kind, problem, page_kind, caplog):
     X = oracle.clumps(np.random.default_rng(6), 200, 2)
     db.points(X)
@@ -307,7 +308,7 @@ def test_an_old_copy_of_a_page(db):
 
 @pytest.mark.parametrize("key", ["integer", "text"])
 @pytest.mark.parametrize("tiled", [False, True])
-@pytest.mark.thinned(5)
+@pytest.mark.thinned
 def test_a_run_from_an_index_equals_one_from_the_table(
     db, kind, key, tiled, small_pages, monkeypatch
 ):

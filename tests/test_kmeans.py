@@ -12,6 +12,7 @@ from sklearn.preprocessing import StandardScaler
 
 import shoal
 from benchmarks.workloads import blobs
+from tests.effort import repeats
 
 
 def squares(X, centres):
@@ -31,7 +32,7 @@ def is_a_fixed_point(X, model, weights=None):
     return np.allclose(means, model.cluster_centers_) and (nearest == model.labels_).all()
 
 
-@settings(max_examples=40)
+@settings(max_examples=repeats(40))
 @given(
     st.integers(0, 10**6), st.sampled_from([1, 2, 7, 8, 19]), st.integers(1, 70), st.integers(1, 30)
 )

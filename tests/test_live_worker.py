@@ -26,6 +26,7 @@ def is_current(db):
     )
 
 
+@pytest.mark.thinned("postgres")
 def test_concurrent_writers_and_killed_workers(db):
     rng, stop = np.random.default_rng(0), threading.Event()
     if not db.is_postgres:

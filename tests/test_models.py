@@ -50,6 +50,7 @@ def agrees_with_itself(db, result, table="t", key="id"):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.thinned
 def test_a_life_with_groups_weights_scales_and_gaps(db, method):
     rows = [(i, *X[i % 600] + i // 600 * 100, "ab"[i // 600], 1 + i % 2) for i in range(1200)]
     rows += [(1200, None, 1, "a", 1), (1201, 5, 5, None, 1)]
@@ -76,6 +77,7 @@ def test_a_life_with_groups_weights_scales_and_gaps(db, method):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.thinned
 def test_a_table_under_any_budget_gives_what_an_array_does(lite, method, monkeypatch):
     points = blobs(12_000 if method != "pam" else 3000, 3, 7, seed=1)
     lite.points(points)
@@ -135,6 +137,7 @@ def test_rows_may_come_from_an_index(db, method, key):
 
 
 @pytest.mark.parametrize("method", ["kmeans", "kmeans bisecting", "clarans", "em", "birch"])
+@pytest.mark.thinned
 def test_on_the_globe_across_the_180th_meridian(db, method):
     places = np.array([[180, 0], [170, 5], [20, 80]])[TRUTH] + (X - X[TRUTH]) / 10
     places[:, 0] = (places[:, 0] + 180) % 360 - 180
@@ -173,6 +176,7 @@ def test_sql_reads_stored_text_and_arrays_as_a_run_does(db, method, options):
 
 
 @pytest.mark.parametrize("method", ["kmeans", "kmeans bisecting", "pam", "em", "kmodes", "birch"])
+@pytest.mark.thinned
 def test_too_few_distinct_rows_and_none(db, method):
     db.points([(0.1, 1)] * 7 + [(0.7, 2)] * 3)
     result = run(db, method, k=4)

@@ -73,6 +73,7 @@ def test_the_relations_follow_the_result(db, command):
 
 
 @pytest.mark.parametrize("key", ["id integer PRIMARY KEY", "id text PRIMARY KEY", "id integer"])
+@pytest.mark.thinned
 def test_a_sample_keeps_small_clusters_whole(db, new_db, monkeypatch, key):
     customers(db, 6000, key)
     db.sql("CREATE VIEW v AS SELECT * FROM t")

@@ -64,6 +64,7 @@ def test_a_cancelled_run_changes_nothing(db, stage, is_first):
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
+@pytest.mark.thinned("sqlite-9", "postgres-9", "postgres-2")
 def test_a_run_killed_while_it_writes_leaves_the_old_result(db, tmp_path, how):
     fill(db, 1_500_000, "i AS x")
     db.cluster(key="id", where="id < 3")
@@ -107,6 +108,7 @@ def test_ctrl_c_stops_a_kernel_that_would_run_for_hours(lite):
         "refresh: r",
     ],
 )
+@pytest.mark.thinned
 def test_a_full_scratch_disk_leaves_the_old_result(db, line):
     fill(db, 400_000, "i AS x")
     db.sql("ALTER TABLE t RENAME TO more", "CREATE TABLE t AS SELECT * FROM more WHERE id < 3")
@@ -141,6 +143,7 @@ def test_a_full_sqlite_file_leaves_the_old_result(lite):
 
 
 @pytest.mark.parametrize("source", ["t", "v"])
+@pytest.mark.thinned
 def test_a_run_reads_one_snapshot(db, source):
     allow_readers_and_writers(db)
     fill(db, 300_000, "0 AS x")

@@ -45,6 +45,7 @@ def test_elkis_sizes(data):
         assert sorted(np.bincount(model.fit_predict(X))) == case["expected"]["cluster_sizes"]
 
 
+@pytest.mark.thinned("sqlite")
 def test_customers_with_a_long_tail(db, data):
     imported(db, *read(data, "mixed/cdnow_purchases"))
     db.sql(

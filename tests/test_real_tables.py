@@ -47,7 +47,6 @@ def fitted(db):
         "multidim/shuttle",
     ],
 )
-@pytest.mark.thinned(3)
 def test_benchmark_sets_agree_with_scikit_learn(data, name):
     X = np.array([row[:-1] for row in read(data, name)[1]], float)
     tenth = neighbors.KDTree(X).query(X[::7], 10)[0][:, -1]
@@ -59,7 +58,7 @@ def test_benchmark_sets_agree_with_scikit_learn(data, name):
 @pytest.mark.parametrize(
     ("name", "metres", "m"), [("geonames_cities500", 8000, 10), ("houston_crime_2010", 150, 40)]
 )
-@pytest.mark.thinned(3)
+@pytest.mark.thinned("postgres-houston_crime_2010-150-40")
 def test_places_agree_with_scikit_learn(data, db, name, metres, m):
     header, rows = read(data, f"points/{name}")
     imported(db, header, rows)

@@ -15,6 +15,7 @@ OPTIONS = {"columns": "x,y", "eps": 0.02, "min_samples": 8}
 
 
 @pytest.mark.parametrize("kind", [None, "rtree", "gridfile", "metric"])
+@pytest.mark.thinned
 def test_curved_shapes_keep_their_rows(db, kind):
     db.points([*RINGS.tolist(), (9, 9), (None, 0)])
     if kind:

@@ -17,6 +17,7 @@ from shoal.engine.workspace import Workspace
 from shoal.engine.xi import xi_clusters
 from shoal.storage.paging import PageLimits
 from tests import oracle
+from tests.effort import repeats
 
 SCIPY = {"euclidean": "euclidean", "manhattan": "cityblock"}
 problems = given(st.integers(0, 10**6))
@@ -48,7 +49,7 @@ def in_tiles(estimator, X, weights, page):
         return type(estimator)(**estimator.get_params()).fit(X, sample_weight=weights)
 
 
-@settings(max_examples=60)
+@settings(max_examples=repeats(60))
 @problems
 def test_the_order_is_the_definitions(seed):
     X, weights, metric, m = problem(seed)
@@ -75,7 +76,7 @@ def test_the_order_is_the_definitions(seed):
         assert (getattr(tiled, name) == getattr(model, name)).all()
 
 
-@settings(max_examples=25)
+@settings(max_examples=repeats(25))
 @problems
 def test_a_cut_of_the_order_is_dbscan(seed):
     X, weights, metric, m = problem(seed)
@@ -119,7 +120,7 @@ def test_core_distances_and_xi_are_scikit_learns(m, limit):
     )
 
 
-@settings(max_examples=60)
+@settings(max_examples=repeats(60))
 @problems
 def test_merge_heights_are_scipys(seed):
     X, weights, metric, m = problem(seed)

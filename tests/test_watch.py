@@ -28,6 +28,7 @@ def blobs(db, rows=600):
 
 
 @pytest.mark.parametrize("algorithm", MODELS)
+@pytest.mark.thinned
 def test_a_model_labels_changed_rows_until_it_drifts(db, algorithm):
     options = {"name": "r", "columns": "x,y"} | MODELS[algorithm]
     result = blobs(db).cluster("t", algorithm, **options).watch()
@@ -235,6 +236,7 @@ def test_damage_is_mended(db):
 
 
 @pytest.mark.parametrize("has_trigger", [False, True])
+@pytest.mark.thinned
 def test_the_column_follows_and_sets_off_nothing(db, has_trigger):
     db.points([*range(15_000), *range(15_001, 25_000), -9])
     if has_trigger and db.is_postgres:

@@ -119,6 +119,7 @@ def test_a_users_trigger_keeps_labels_current_beside_two_workers(ready):
     assert db.relations() in ([], ["public."])
 
 
+@pytest.mark.thinned("postgres")
 def test_a_job_survives_its_workers_and_can_be_cancelled(db, tmp_path):
     fill(db, 60_000, "i * 7919 % 100003 AS x")
     shoal.connect(db.url).install()
