@@ -19,7 +19,7 @@ test: check postgres
 check: $(STAMP)-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy -p shoal
+	$(BIN)/mypy --num-workers 2 -p shoal
 	$(BIN)/lint-imports --no-logo
 
 benchmark: $(STAMP)-benchmark postgres

@@ -23,6 +23,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+gc.set_threshold(100_000)  # the imported modules are many objects, and no garbage
 
 _NUMBERS = itertools.count()
 
@@ -32,11 +33,6 @@ def pytest_collection_modifyitems(config, items):
     kept = [case for _, cases in tests for case in effort.chosen(list(cases))]
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
     items[:] = kept
-
-
-def pytest_collection_finish():
-    gc.freeze()  # the imported modules are many objects, and no garbage
-    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,10 @@ import math
 import os
 from collections import Counter
 
+import pytest
+
 IS_FULL = bool(os.environ.get("SHOAL_TEST_ALL"))
+only_in_full = pytest.mark.skipif(not IS_FULL, reason="make test ALL=1 runs it")
 
 
 def repeats(count):

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.databases import SHOAL
+from tests.effort import IS_FULL, only_in_full
 from tests.measure import run_measured
 
 BUDGET, ALLOWANCE = 16, 300
@@ -45,15 +46,16 @@ def test_a_count_that_needs_every_tile(db):
 
 
 @pytest.mark.thinned("postgres")
-def test_millions_of_rows_in_a_million_clusters_and_groups(db):
-    fill(db, 2_400_000, "i % 2 AS x, i * 0.0 AS y, i / 2 * 7919 % 1200007 AS g")
+def test_very_many_clusters_and_groups(db):
+    groups = 1_200_000 if IS_FULL else 500_000
+    fill(db, 2 * groups, "i % 2 AS x, i * 0.0 AS y, i / 2 * 7919 % 1200007 AS g")
     assert (
         run(db, "--columns", "x,y", "--group-by", "g", "--eps", 1, "--min-samples", 2)["clusters"]
-        == 1_200_000
+        == groups
     )
     db.sql("DELETE FROM t WHERE id < 10")
     kept = db.sql("SELECT id, cluster FROM r WHERE id BETWEEN 10 AND 99 ORDER BY id")
-    assert measured(db, "refresh", "r")["clusters"] == 1_199_995
+    assert measured(db, "refresh", "r")["clusters"] == groups - 5
     assert db.sql("SELECT id, cluster FROM r WHERE id < 100 ORDER BY id") == kept
 
 
@@ -78,6 +80,7 @@ def test_building_an_index_and_clustering_from_it(db, kind):
     assert (made["rows"], facts["index"], facts["clusters"]) == (rows, made["name"], 1)
 
 
+@only_in_full
 def test_a_sample_and_grid_clustering(lite):
     fill(lite, 3_000_000, "i * 7919 % 2000 AS x, i / 2000 AS y")
     facts = run(lite, "--columns", "x,y", "--eps", "2", "--min-samples", "3", "--sample", "9000")

@@ -152,7 +152,7 @@ def test_medoids(kind, method):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.thinned
+@pytest.mark.thinned("sqlite-gower", "sqlite-documents", "postgres-jaccard", "postgres-own")
 def test_stored_models_predict_cut_and_refresh(db, kind, small_pages):
     X, _, _, eps = case(kind, 120)
     options, connection = as_table(db, kind, X), shoal.connect(db.url)

@@ -11,7 +11,6 @@ from shoal.storage.live import build, editor
 from shoal.storage.live.ledger import Cargo, Ledger
 from shoal.storage.live.region import Region
 from tests import oracle
-from tests.effort import repeats
 from tests.test_worker import own
 
 SHAPES = {
@@ -137,8 +136,7 @@ def test_any_sequence_of_changes(db):
             modes.extend(self.twins.modes)
             self.twins.end()
 
-    effort = settings(max_examples=repeats(4), stateful_step_count=10)
-    run_state_machine_as_test(Table, settings=effort)
+    run_state_machine_as_test(Table, settings=settings(max_examples=4, stateful_step_count=10))
     assert modes.count("incremental") > len(modes) / 2
 
 

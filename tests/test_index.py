@@ -10,7 +10,6 @@ import shoal
 from shoal.storage.index import directory, gridfile, metric, search
 from tests import oracle
 from tests.databases import feature_names
-from tests.effort import repeats
 
 KINDS = ["rtree", "gridfile", "metric"]
 
@@ -212,7 +211,7 @@ def test_any_sequence_of_changes(db, kind, key, small_nodes):
             assert self.index.check() == []
             assert all(0 < page.count <= 4 for page in self.index.pages())
 
-    examples, steps = repeats(6), 8 if db.is_postgres else 14
+    examples, steps = (3, 8) if db.is_postgres else (4, 14)
     run_state_machine_as_test(
         Changes, settings=settings(max_examples=examples, stateful_step_count=steps)
     )

@@ -77,7 +77,6 @@ def test_a_life_with_groups_weights_scales_and_gaps(db, method):
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.thinned
 def test_a_table_under_any_budget_gives_what_an_array_does(lite, method, monkeypatch):
     points = blobs(12_000 if method != "pam" else 3000, 3, 7, seed=1)
     lite.points(points)
@@ -160,6 +159,7 @@ def test_on_the_globe_across_the_180th_meridian(db, method):
         ("em", {"covariance_type": "spherical", "probabilities": False}),
     ],
 )
+@pytest.mark.thinned
 def test_sql_reads_stored_text_and_arrays_as_a_run_does(db, method, options):
     days = np.datetime64("2024-01-01") + (TRUTH * 40 + np.arange(600) % 7)
     rows = [

@@ -12,6 +12,7 @@ from sklearn import cluster, neighbors
 
 import shoal
 from tests import oracle
+from tests.effort import only_in_full
 from tests.test_estimator import agrees
 
 BENCHMARKS = (
@@ -44,7 +45,7 @@ def fitted(db):
     [
         *(f"benchmarks/{name}" for name in BENCHMARKS.split()),
         "multidim/landsat_satellite",
-        "multidim/shuttle",
+        pytest.param("multidim/shuttle", marks=only_in_full),
     ],
 )
 def test_benchmark_sets_agree_with_scikit_learn(data, name):
