@@ -37,7 +37,10 @@ clean:
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
+# The tests import few of the files that their libraries have.
+$(STAMP)-test: LAZILY := --no-compile
+
 $(STAMP)-%: $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile -e '.[$*]' --config-settings editable_mode=strict
+	$(BIN)/pip install --quiet $(LAZILY) -e '.[$*]' --config-settings editable_mode=strict
 	rm -f $(filter-out $(STAMP)-%,$(wildcard build/installed-*))
 	touch $@

@@ -7,6 +7,7 @@ from sklearn.metrics import adjusted_rand_score
 
 import shoal
 from benchmarks.workloads import towns
+from tests.effort import only_in_full
 from tests.test_budget import fill, measured
 from tests.test_models import TRUTH, X
 
@@ -197,6 +198,7 @@ def test_inside_the_budget(lite, method):
     assert lite.sql("SELECT * FROM r EXCEPT SELECT * FROM s") == []
 
 
+@only_in_full
 def test_many_neighbours_inside_the_budget(lite):
     lite.points(towns(20_000))
     assert measured(lite, "run optics", "t", "--columns", "x,y", "--min-samples", 1000)["clusters"]

@@ -143,7 +143,7 @@ def test_a_full_sqlite_file_leaves_the_old_result(lite):
 
 
 @pytest.mark.parametrize("source", ["t", "v"])
-@pytest.mark.thinned
+@pytest.mark.thinned("sqlite-v", "postgres-t")
 def test_a_run_reads_one_snapshot(db, source):
     allow_readers_and_writers(db)
     fill(db, 300_000, "0 AS x")

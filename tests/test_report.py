@@ -62,7 +62,7 @@ def opened(browser, path):
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
-@pytest.mark.thinned("dbscan", "hdbscan", "kmeans")
+@pytest.mark.thinned("dbscan", "optics", "hdbscan", "kmeans", "clique")
 def test_a_report_opens_and_answers(new_db, browser, tmp_path, algorithm):
     db = new_db("postgres" if list(ALGORITHMS).index(algorithm) % 2 else "sqlite")
     connection, (options, titles) = table(db), RUNS[algorithm]
