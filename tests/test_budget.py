@@ -9,6 +9,7 @@ from tests.effort import IS_FULL, only_in_full
 from tests.measure import run_measured
 
 BUDGET, ALLOWANCE = 16, 300
+SCALE = 2 if IS_FULL else 1
 
 
 def fill(db, rows, columns):
@@ -38,6 +39,7 @@ def test_one_neighbourhood_of_the_whole_table(db):
     assert db.sql("SELECT size, core_rows, locations FROM r_clusters") == [(200_000,) * 3]
 
 
+@pytest.mark.thinned("postgres")
 def test_a_count_that_needs_every_tile(db):
     fill(db, 150_000, "i % 2 * 0.9 AS x")
     db.sql("INSERT INTO t VALUES (-1, 1.8)")
@@ -45,9 +47,9 @@ def test_a_count_that_needs_every_tile(db):
     assert db.sql("SELECT size, core_rows, locations FROM r_clusters") == [(150_001, 75_000, 3)]
 
 
-@pytest.mark.thinned("postgres")
+@pytest.mark.thinned("sqlite")
 def test_very_many_clusters_and_groups(db):
-    groups = 1_200_000 if IS_FULL else 500_000
+    groups = 600_000 * SCALE
     fill(db, 2 * groups, "i % 2 AS x, i * 0.0 AS y, i / 2 * 7919 % 1200007 AS g")
     assert (
         run(db, "--columns", "x,y", "--group-by", "g", "--eps", 1, "--min-samples", 2)["clusters"]
@@ -73,7 +75,7 @@ def test_wide_values(db):
 @pytest.mark.parametrize("kind", ["rtree", "gridfile", "metric"])
 @pytest.mark.thinned("sqlite-rtree")
 def test_building_an_index_and_clustering_from_it(db, kind):
-    rows = 500_000 if kind == "metric" else 3_000_000
+    rows = 500_000 if kind == "metric" else 1_500_000 * SCALE
     fill(db, rows, "i * 7919 % 2000 AS x, i / 2000 AS y")
     made = measured(db, "index create", "t", "--columns", "x,y", "--key", "id", "--kind", kind)
     facts = run(db, "--columns", "x,y", "--eps", "1", "--min-samples", "3")
@@ -94,7 +96,7 @@ def test_a_sample_and_grid_clustering(lite):
 )
 @pytest.mark.thinned("kmeans", "birch")
 def test_methods_of_k_clusters(lite, options):
-    fill(lite, 2_000_000, "i % 5 * 10 + i % 7 * 0.1 AS x, i % 3 AS y, i % 11 AS z")
+    fill(lite, 1_000_000 * SCALE, "i % 5 * 10 + i % 7 * 0.1 AS x, i % 3 AS y, i % 11 AS z")
     method, *rest = options.split()
     facts = measured(lite, f"run {method}", "t", "--columns", "x,y,z", "-k", 5, *rest)
     assert facts["clusters"] >= 5

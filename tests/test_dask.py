@@ -63,7 +63,7 @@ def contents(db, *names):
 
 
 @pytest.mark.parametrize("run", RUNS)
-@pytest.mark.thinned("dbscan with all", "kmeans", "kmeans, groups", "em", "kmodes", "birch")
+@pytest.mark.thinned("dbscan with all", "kmeans, groups", "em", "kmodes", "birch")
 def test_results_equal_those_of_one_machine(pg, cluster, command, run):
     algorithm, options = RUNS[run].split(" ", 1)
     facts = []

@@ -88,6 +88,7 @@ def test_the_source_is_altered(db, what):
         faults.check_recovery(db, relations)
 
 
+@pytest.mark.thinned("postgres")
 def test_the_source_is_dropped(db):
     relations = faults.prepare(db)
     db.sql("CREATE TABLE copy AS SELECT id, x FROM t")
@@ -102,6 +103,7 @@ def test_the_source_is_dropped(db):
     faults.check_recovery(db, relations)
 
 
+@pytest.mark.thinned("postgres")
 def test_two_processes_on_the_same_names(db):
     relations = faults.prepare(db)
     with faults.working(db) as first, faults.working(db) as second:
