@@ -73,7 +73,7 @@ def test_wide_values(db):
 
 
 @pytest.mark.parametrize("kind", ["rtree", "gridfile", "metric"])
-@pytest.mark.thinned("sqlite-rtree")
+@pytest.mark.thinned("postgres-rtree")
 def test_building_an_index_and_clustering_from_it(db, kind):
     rows = 500_000 if kind == "metric" else 1_500_000 * SCALE
     fill(db, rows, "i * 7919 % 2000 AS x, i / 2000 AS y")
